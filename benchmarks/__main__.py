@@ -1,0 +1,27 @@
+"""Race the contestants on each task, then write the tables and plots to benchmarks/results."""
+
+import os
+import subprocess
+import sys
+
+from benchmarks import arguments, report
+from benchmarks.race import race
+from benchmarks.tasks import TASKS
+from benchmarks.worker import THREAD_SETTINGS
+
+
+def main() -> None:
+    parser = arguments.parser(__doc__)
+    arguments.add_selection(parser, [*TASKS, "nist"])
+    parser.add_argument("--seeds", type=int, default=3)
+    args = parser.parse_args()
+    for task, names in arguments.selection(args):
+        race(task, names, args.seeds, args.data, args.kfac_python)
+        report.main()
+    if "nist" in args.tasks:
+        command = [sys.executable, "-m", "benchmarks.nist", "--data", args.data]
+        subprocess.run(command, env=os.environ | THREAD_SETTINGS, check=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+"""Adam, Muon and L-BFGS from optax."""
+
+from collections.abc import Callable
+
+import jax
+import optax
+from jax import Array
+from jax.flatten_util import ravel_pytree
+
+from benchmarks.contestants.stepper import Stepper, jitted
+from benchmarks.tasks.task import PyTree, Task
+
+
+def adam(task: Task, batch_size: int | None = None) -> Stepper:
+    return _first_order(task, batch_size, optax.adam)
+
+
+def muon(task: Task, batch_size: int, adam_fraction: float = 1.0) -> Stepper:
+    """Muon, whose inner Adam runs at `adam_fraction` of the rate."""
+
+    def at_rate(rate: Array | float) -> optax.GradientTransformation:
+        return optax.contrib.muon(
+            rate, adam_learning_rate=adam_fraction * rate, muon_weight_dimension_numbers=_muon_axes
+        )
+
+    return _first_order(task, batch_size, at_rate)
+
+
+def lbfgs(task: Task, memory: int) -> Stepper:
+    """L-BFGS with its zoom line search, on one flat vector so that its recursion is cheap."""
+    optimizer = optax.lbfgs(memory_size=memory)
+
+    def update(params: PyTree, state: PyTree, batch: PyTree, rate: Array) -> tuple[PyTree, PyTree]:
+        flat, unravel = ravel_pytree(params)
+
+        def loss(vector: Array) -> Array:
+            return task.loss(unravel(vector), batch)
+
+        value, grad = optax.value_and_grad_from_state(loss)(flat, state=state)
+        step, state = optimizer.update(grad, state, flat, value=value, grad=grad, value_fn=loss)
+        return unravel(flat + step), state
+
+    return jitted(task, None, lambda params: optimizer.init(ravel_pytree(params)[0]), update)
+
+
+def _muon_axes(params: PyTree) -> PyTree:
+    """Orthogonalize each kernel as (fan-in, fan-out). Embeddings, heads and vectors go to Adam."""
+
+    def axes(path: tuple, leaf: Array) -> optax.contrib.MuonDimensionNumbers | None:
+        if leaf.ndim < 2 or getattr(path[0], "key", None) in ("embedding", "head"):
+            return None
+        return optax.contrib.MuonDimensionNumbers(tuple(range(leaf.ndim - 1)), leaf.ndim - 1)
+
+    return jax.tree.map_with_path(axes, params)
+
+
+def _first_order(
+    task: Task, batch_size: int | None, at_rate: Callable[..., optax.GradientTransformation]
+) -> Stepper:
+    def update(params: PyTree, state: PyTree, batch: PyTree, rate: Array) -> tuple[PyTree, PyTree]:
+        updates, state = at_rate(rate).update(jax.grad(task.loss)(params, batch), state, params)
+        return optax.apply_updates(params, updates), state
+
+    return jitted(task, batch_size, at_rate(1.0).init, update)

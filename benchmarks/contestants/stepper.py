@@ -1,0 +1,71 @@
+"""The one shape to which every optimizer is adapted."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from benchmarks.tasks.task import PyTree, Source, Task
+
+
+class Carry(NamedTuple):
+    params: PyTree
+    state: PyTree
+    step: Array | int
+
+
+class Stepper(NamedTuple):
+    """An optimizer bound to a task.
+
+    Attributes:
+        init: Maps parameters and data to the first carry.
+        advance: Maps a carry, which it may consume, the data, a rate and a number of steps to the
+            carry after those steps.
+        compile_steps: After this many steps, everything has been compiled.
+    """
+
+    init: Callable[[PyTree, Source], Carry]
+    advance: Callable[[Carry, Source, float, int], Carry]
+    compile_steps: int = 1
+
+
+def one_by_one(
+    step: Callable[[Carry, Source, float], Carry],
+) -> Callable[[Carry, Source, float, int], Carry]:
+    """Dispatch each step from Python, without waiting for the one before."""
+
+    def advance(carry: Carry, source: Source, rate: float, count: int) -> Carry:
+        for _ in range(count):
+            carry = step(carry, source, rate)
+        return carry
+
+    return advance
+
+
+def jitted(
+    task: Task,
+    batch_size: int | None,
+    init: Callable[[PyTree], PyTree],
+    update: Callable[[PyTree, PyTree, PyTree, Array], tuple[PyTree, PyTree]],
+) -> Stepper:
+    """Compile `update(params, state, batch, rate) -> params, state` with the batch's sampling."""
+
+    def first_carry(params: PyTree, source: Source) -> Carry:
+        # Copies, since a buffer can be donated only once. Strong types, or step 2 compiles anew.
+        carry = Carry(params, init(params), jnp.int32(0))
+        return jax.tree.map(lambda leaf: jnp.array(leaf, jnp.result_type(leaf)), carry)
+
+    def step(carry: Carry, source: Source, rate: Array) -> Carry:
+        batch = task.sample(source, carry.step, batch_size)
+        return Carry(*update(carry.params, carry.state, batch, rate), carry.step + 1)
+
+    def loop(carry: Carry, source: Source, rate: Array, count: Array) -> Carry:
+        return jax.lax.fori_loop(0, count, lambda _, c: step(c, source, rate), carry)
+
+    # A compiled loop makes small steps up to twice as fast, but XLA's CPU backend runs the
+    # gradient of a convolution about nine times slower inside one.
+    if task.convolutional:
+        return Stepper(first_carry, one_by_one(jax.jit(step, donate_argnums=0)), compile_steps=2)
+    return Stepper(first_carry, jax.jit(loop, donate_argnums=0))

@@ -1,0 +1,53 @@
+"""Run contestants in alternating time slices, so that a machine's drift hits them all alike."""
+
+import json
+import os
+import platform
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from benchmarks import settings
+from benchmarks.contestants import CONTESTANTS
+from benchmarks.worker import Worker
+
+CURVES = Path(__file__).with_name("curves")
+
+
+def checkpoints(seconds: float) -> list[float]:
+    """Return the ends of the slices as fractions of the time: about a second, shorter at first."""
+    slices = max(4, round(seconds))
+    early = (0, 0.25, 0.5, 0.75, 1, 1.5, 2, 2.5)
+    return [end / slices for end in (*early, *range(3, slices + 1))]
+
+
+def race(task: str, names: list[str], seeds: int, data: Path, kfac_python: Path | None) -> None:
+    """Race on one task, and replace its file of curves after each seed."""
+    chosen = {name: settings.best(task, name) for name in names}
+    results: dict[str, Any] = {}
+    with ExitStack() as stack:
+        workers = {n: stack.enter_context(Worker(task, n, data, kfac_python)) for n in names}
+        for seed in range(seeds):
+            for name, worker in workers.items():
+                facts = worker.start(seed, chosen[name])
+                results.setdefault(name, {**facts, "settings": chosen[name], "curves": []})
+                results[name]["curves"].append([])
+            # A contestant with a longer budget takes longer slices, and so spans the same period.
+            seconds = results[names[0]]["budget"] / CONTESTANTS[names[0]].time_factor
+            for progress in checkpoints(seconds):
+                for name, worker in workers.items():
+                    results[name]["curves"][seed].append(worker.advance(progress))
+            for name in names:
+                print(f"{task}, seed {seed}, {name}: {results[name]['curves'][-1][-1]}", flush=True)
+            CURVES.mkdir(exist_ok=True)
+            record = {"seconds": seconds, "machine": _machine(), "contestants": results}
+            (CURVES / f"{task}.json").write_text(json.dumps(record))
+
+
+def _machine() -> str:
+    cpu_info = Path("/proc/cpuinfo")
+    lines = cpu_info.read_text().splitlines() if cpu_info.exists() else []
+    models = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    processor = models[0] if models else platform.machine()
+    return f"{cores} cores of {processor}, Python {platform.python_version()}"
