@@ -1,0 +1,218 @@
+"""The one conjugate gradient loop."""
+
+import enum
+import itertools
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from curvature import _trees as trees
+from curvature._linearize import LinearMap
+from curvature._operator import Operator, is_flat
+from curvature._stopping import Progress, Residual, StoppingRule
+from curvature._trees import PyTree
+from curvature._validation import checked_like
+
+
+class Status(enum.IntEnum):
+    """Why an iteration stopped. Results hold it as an integer array: `Status(int(status))`."""
+
+    CONVERGED = 0
+    """The stopping rule was met, or the residual is of rounding size."""
+    MAX_ITERATIONS = 1
+    """The budget ran out. Raise it, add damping, or precondition."""
+    NEGATIVE_CURVATURE = 2
+    """A direction had pᵀAp ≤ 0. Add damping, or use the Gauss-Newton matrix."""
+    NON_FINITE = 3
+    """NaN or ∞ appeared. Check the batch, the model and the preconditioner."""
+    INDEFINITE_PRECONDITIONER = 4
+    """A residual had rᵀM⁻¹r ≤ 0. Make the preconditioner positive definite."""
+
+
+_RUNNING = -1
+
+
+class CGResult(NamedTuple):
+    """The outcome of `conjugate_gradient`.
+
+    Attributes:
+        solution: The last finite iterate x.
+        iterations: The number of steps taken.
+        residual_norm: The norm of `residual`.
+        status: A `Status`.
+        residual: b − Ax, as the recurrence has it. It differs from a fresh product by rounding.
+        direction: The next search direction; at negative curvature, the one that showed it.
+        iterates: With `keep_iterates`, iterates ⌈5·1.3ʲ⌉ and the last, stacked on a leading axis.
+        iterate_count: How many of `iterates` were reached. The last of those is `solution`.
+    """
+
+    solution: PyTree
+    iterations: Array
+    residual_norm: Array
+    status: Array
+    residual: PyTree
+    direction: PyTree
+    iterates: PyTree | None
+    iterate_count: Array | None
+
+
+class _Carry(NamedTuple):
+    iteration: Array
+    solution: PyTree
+    residual: PyTree
+    direction: PyTree
+    alignment: Array
+    """rᵀM⁻¹r"""
+    status: Array
+    rule_state: PyTree
+    iterates: PyTree | None
+
+
+def conjugate_gradient(
+    operator: Operator | LinearMap,
+    b: PyTree,
+    *,
+    x0: PyTree | None = None,
+    preconditioner: LinearMap | None = None,
+    max_iterations: int = 100,
+    rtol: ArrayLike = 1e-5,
+    stopping_rule: StoppingRule | None = None,
+    keep_iterates: bool = False,
+) -> CGResult:
+    """Solve Ax = b for a symmetric positive definite A, by minimizing ½xᵀAx − bᵀx.
+
+    An iteration costs one product and one use of the preconditioner; a warm start costs one more
+    product. Numerical trouble never raises: check `status`. Half-precision input is solved, and
+    returned, in float32. The loop has no reverse-mode derivative.
+
+    Args:
+        operator: An `Operator`, or a function v ↦ Av.
+        b: Any pytree. For an `Operator`, a pytree like its parameters or one flat vector.
+        x0: A starting point, in the form of `b`. The default is zero.
+        preconditioner: A positive definite function r ↦ M⁻¹r with M ≈ A, on the form of `b`.
+        max_iterations: The budget.
+        rtol: Stop when ‖b − Ax‖ ≤ rtol·‖b‖.
+        stopping_rule: Replaces `max_iterations` and `rtol`; for example `RelativeProgress()`.
+        keep_iterates: Keep a number of iterates that is logarithmic in the budget.
+    """
+    rule = stopping_rule or Residual(rtol=rtol, max_iterations=max_iterations)
+    if isinstance(operator, Operator) and not is_flat(b, operator.like):
+        b = checked_like("b", b, operator.like)
+    b = jax.tree.map(_as_inexact, b)
+    # Squares of a very small or large b would leave the range of float32.
+    unit = trees.magnitude(b)
+    b = trees.scale(1 / unit, b)
+    b_norm = jnp.sqrt(trees.dot(b, b))
+    milestones = jnp.array(_milestones(rule.max_iterations) if keep_iterates else [], jnp.int32)
+
+    def multiply(vector: PyTree) -> PyTree:
+        return checked_like("operator(v)", operator(vector), b)
+
+    def precondition(residual: PyTree) -> PyTree:
+        if preconditioner is None:
+            return residual
+        return checked_like("preconditioner(r)", preconditioner(residual), b)
+
+    def measure(iteration: Array, solution: PyTree, residual: PyTree) -> Progress:
+        residual_norm = jnp.sqrt(trees.dot(residual, residual))
+        objective = -trees.dot(solution, trees.add(b, residual)) / 2
+        return Progress(iteration, residual_norm / jnp.where(b_norm == 0, 1, b_norm), objective)
+
+    def judge(rule_state: PyTree, progress: Progress, alignment: Array) -> tuple[PyTree, Array]:
+        rule_state, is_met = rule.update(rule_state, progress)
+        return rule_state, _first_that_holds(
+            (~jnp.isfinite(progress.relative_residual + alignment), Status.NON_FINITE),
+            (is_met | (progress.relative_residual <= trees.epsilon(b)), Status.CONVERGED),
+            (alignment <= 0, Status.INDEFINITE_PRECONDITIONER),
+            (progress.iteration >= rule.max_iterations, Status.MAX_ITERATIONS),
+        )
+
+    def start() -> _Carry:
+        solution, residual = trees.zeros_like(b), b
+        if x0 is not None:
+            guess = trees.scale(1 / unit, checked_like("x0", x0, b))
+            solution = trees.select(b_norm == 0, solution, guess)
+            residual = trees.subtract(b, multiply(solution))
+        direction = precondition(residual)
+        alignment = trees.dot(residual, direction)
+        progress = measure(jnp.zeros((), jnp.int32), solution, residual)
+        rule_state, status = judge(rule.init(progress), progress, alignment)
+        iterates = None
+        if keep_iterates:
+            iterates = jax.tree.map(lambda x: jnp.stack([x] * (len(milestones) + 1)), solution)
+        return _Carry(
+            progress.iteration, solution, residual, direction, alignment, status, rule_state,
+            iterates,
+        )  # fmt: skip
+
+    def iterate(carry: _Carry) -> _Carry:
+        product = multiply(carry.direction)
+        curvature = trees.dot(carry.direction, product)
+        length = carry.alignment / curvature
+        failure = _first_that_holds(
+            (~jnp.isfinite(curvature), Status.NON_FINITE),
+            (curvature <= 0, Status.NEGATIVE_CURVATURE),
+            (~jnp.isfinite(length), Status.NON_FINITE),
+        )
+        moves = failure == _RUNNING
+        solution, residual = trees.select(
+            moves,
+            (
+                trees.add_scaled(carry.solution, length, carry.direction),
+                trees.add_scaled(carry.residual, -length, product),
+            ),
+            (carry.solution, carry.residual),
+        )
+        preconditioned = precondition(residual)
+        alignment = trees.dot(residual, preconditioned)
+        direction = trees.add_scaled(preconditioned, alignment / carry.alignment, carry.direction)
+        direction = trees.select(moves, direction, carry.direction)
+        iteration = carry.iteration + moves.astype(jnp.int32)
+        progress = measure(iteration, solution, residual)
+        rule_state, status = judge(carry.rule_state, progress, alignment)
+        iterates = carry.iterates
+        if keep_iterates:
+            # A slot is overwritten until its milestone passes, so the last iterate is always kept.
+            slot = jnp.sum(milestones < iteration)
+            iterates = jax.tree.map(lambda kept, x: kept.at[slot].set(x), iterates, solution)
+        status = jnp.where(moves, status, failure)
+        return _Carry(
+            iteration, solution, residual, direction, alignment, status, rule_state, iterates
+        )
+
+    end = start()
+    if rule.max_iterations > 0:
+        end = lax.while_loop(lambda carry: carry.status == _RUNNING, iterate, end)
+    solution = trees.scale(unit, end.solution)
+    return CGResult(
+        solution=solution,
+        iterations=end.iteration,
+        residual_norm=unit * jnp.sqrt(trees.dot(end.residual, end.residual)),
+        status=jnp.where(trees.all_finite(solution), end.status, jnp.int32(Status.NON_FINITE)),
+        residual=trees.scale(unit, end.residual),
+        direction=trees.scale(unit, end.direction),
+        iterates=trees.scale(unit, end.iterates),
+        iterate_count=jnp.sum(milestones < end.iteration) + 1 if keep_iterates else None,
+    )
+
+
+def _as_inexact(leaf: ArrayLike) -> Array:
+    array = jnp.asarray(leaf)
+    return trees.widen(array if jnp.issubdtype(array.dtype, jnp.inexact) else array.astype(float))
+
+
+def _first_that_holds(*cases: tuple[Array, Status]) -> Array:
+    status = jnp.int32(_RUNNING)
+    for condition, value in reversed(cases):
+        status = jnp.where(condition, jnp.int32(value), status)
+    return status
+
+
+def _milestones(budget: int) -> list[int]:
+    """Return the iterations that Martens (2010) keeps for backtracking, short of the last."""
+    candidates = (math.ceil(5 * 1.3**power) for power in itertools.count())
+    return list(itertools.takewhile(lambda iteration: iteration < budget, candidates))

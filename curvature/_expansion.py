@@ -1,0 +1,135 @@
+"""A problem expanded about its parameters: the model to first order, the loss to second."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from curvature import _trees as trees
+from curvature._linearize import LinearMap, linearize, pullback
+from curvature._probes import random_signs
+from curvature._problem import Outputs, Problem
+from curvature._split import Part
+from curvature._trees import PyTree
+
+
+class ExpandedPart(NamedTuple):
+    """One part's derivatives. Those of the loss are of its total, with respect to the outputs."""
+
+    part: Part
+    outputs: Outputs
+    push: LinearMap
+    pull: LinearMap
+    total: Array
+    weight: Array
+    loss_gradient: Outputs
+    loss_hessian: LinearMap
+
+
+def gradient_of_total(
+    fn: Callable[[PyTree], tuple[Array, Array]], point: PyTree
+) -> tuple[PyTree, tuple[Array, Array]]:
+    """Return the gradient of a part's total, with (total, weight) as aux for `pullback`."""
+    total, pull, weight = pullback(fn, point)
+    return pull(jnp.ones_like(total)), (total, weight)
+
+
+class Expansion:
+    """Everything that follows from J, the model's Jacobian, and H, the loss's Hessian.
+
+    Without micro-batches the model runs once, here. With them every method runs it again, so that
+    only one part's activations are ever held.
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.split = split = problem.split
+        self._held = self._linearize(split.whole()) if split.microbatch_size is None else None
+        total, self.weight = self.sum(lambda piece: (piece.total, piece.weight))
+        self.value = total / self.weight
+
+    def expand(self, part: Part) -> ExpandedPart:
+        return self._linearize(part) if self._held is None else self._held
+
+    def sum(self, fn: Callable[[ExpandedPart], PyTree]) -> PyTree:
+        return self.split.sum(lambda part: fn(self.expand(part)))
+
+    def mean(self, fn: Callable[[ExpandedPart], PyTree]) -> PyTree:
+        return trees.scale(1 / self.weight, self.sum(fn))
+
+    def value_and_gradient(self) -> tuple[Array, PyTree]:
+        return self.mean(lambda piece: (piece.total, piece.pull(piece.loss_gradient)))
+
+    def product(self, vector: PyTree) -> PyTree:
+        """Return JᵀHJv."""
+        vector = self.split.varying(vector)
+        return self.mean(lambda piece: piece.pull(piece.loss_hessian(piece.push(vector))))
+
+    def gram(self, vectors: Sequence[PyTree]) -> Array:
+        """Return VᵀJᵀHJV, from tangent passes alone."""
+        vectors = self.split.varying(list(vectors))
+
+        def gram_of_part(piece: ExpandedPart) -> Array:
+            tangents = [piece.push(vector) for vector in vectors]
+            return trees.inner_products(tangents, [piece.loss_hessian(t) for t in tangents])
+
+        return self.mean(gram_of_part)
+
+    def sample(self, key: Array) -> PyTree:
+        """Return JᵀD^½ε for random signs ε, where D estimates the diagonal of H.
+
+        The covariance is JᵀHJ for a loss that treats each output alone. For a softmax, D is
+        diag(H) on average, and H ⪯ 2 diag(H), which is close enough to precondition with.
+        """
+        probe_key, sign_key = jax.random.split(key)
+
+        def sample_of_part(piece: ExpandedPart) -> PyTree:
+            probes = random_signs(probe_key, piece.outputs, piece.part)
+            signs = random_signs(sign_key, piece.outputs, piece.part)
+            responses = zip(piece.loss_hessian(probes), signs, strict=True)
+            return piece.pull([jnp.sqrt(jnp.abs(response)) * sign for response, sign in responses])
+
+        return trees.scale(jax.lax.rsqrt(self.weight), self.sum(sample_of_part))
+
+    def gradient_sample(self, key: Array) -> PyTree:
+        """Return a vector whose covariance is the mean outer product of per-example gradients."""
+
+        def sample_of_part(piece: ExpandedPart) -> PyTree:
+            signs = random_signs(key, piece.outputs, piece.part, per_example=True)
+            return piece.pull(jax.tree.map(jnp.multiply, signs, piece.loss_gradient))
+
+        return trees.scale(jax.lax.rsqrt(self.weight), self.sum(sample_of_part))
+
+    def bend(self, step: PyTree) -> PyTree:
+        """Return JᵀH(f(θ + step) − f(θ) − J·step): the pull of what the linear model misses."""
+        step, moved = self.split.varying((step, trees.add(self.problem.params, step)))
+
+        def bend_of_part(piece: ExpandedPart) -> PyTree:
+            outputs, _ = self.problem.forward(moved, piece.part.batch)
+            # A logit masked with −∞ has not moved, although the difference is NaN.
+            change = jax.tree.map(
+                lambda new, old: jnp.where(new == old, 0, new - old), outputs, piece.outputs
+            )
+            return piece.pull(piece.loss_hessian(trees.subtract(change, piece.push(step))))
+
+        return self.mean(bend_of_part)
+
+    def _linearize(self, part: Part) -> ExpandedPart:
+        problem = self.problem
+        model = linearize(
+            lambda params: problem.forward(params, part.batch), self.split.varying(problem.params)
+        )
+        rebuild = model.aux
+
+        def part_loss(outputs: Outputs) -> tuple[Array, Array]:
+            return problem.loss(rebuild(outputs), rebuild(model.value), part)
+
+        # H is symmetric, so the pullback of the gradient is all that it needs.
+        gradient, hessian, (total, weight) = pullback(
+            lambda outputs: gradient_of_total(part_loss, outputs), model.value
+        )
+        return ExpandedPart(
+            part, model.value, model.push, model.pull, total, weight, gradient, hessian
+        )

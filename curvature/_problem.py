@@ -1,0 +1,134 @@
+"""A model, a loss and a batch, as every product and the optimizer see them."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from curvature import _trees as trees
+from curvature._split import AxisName, Part, Split, example_counts
+from curvature._trees import PyTree
+from curvature._validation import checked_params, is_inexact
+
+Reduction = Literal["mean", "sum"]
+Outputs = list[Array]
+"""The differentiable leaves of what the model returned, in working form."""
+Rebuild = Callable[[Outputs], PyTree]
+AnchoredLoss = Callable[[PyTree, PyTree, Part], Any]
+"""(outputs, anchor, part) ↦ loss. The anchor is the outputs at the point of linearization, held
+fixed; with it, a Fisher matrix is the Gauss-Newton matrix of a divergence from the anchor."""
+
+
+def check_reduction(reduction: str) -> None:
+    if reduction not in ("mean", "sum"):
+        raise ValueError(f'reduction is {reduction!r}. Pass "mean" or "sum", as the loss does.')
+
+
+def call_loss(loss_fn: Callable[..., Any], outputs: PyTree, batch: PyTree, context: Any) -> Any:
+    """Call a user's function of the outputs with the batch and context that it takes."""
+    arguments = (outputs,) if batch is None else (outputs, batch)
+    if context is not None and "context" in inspect.signature(loss_fn).parameters:
+        return loss_fn(*arguments, context=context)
+    return loss_fn(*arguments)
+
+
+def anchored(loss_fn: Callable[..., Any], context: Any) -> AnchoredLoss:
+    """Adapt an ordinary loss, which has no use for the anchor."""
+    return lambda outputs, anchor, part: call_loss(loss_fn, outputs, part.batch, context)
+
+
+class Problem:
+    """The objective Σ total / Σ weight, both summed over the parts of a batch.
+
+    Its methods take parameters in working form (`trees.to_real`), so that what is built on them
+    meets neither complex numbers nor half precision.
+    """
+
+    def __init__(
+        self,
+        forward_fn: Callable[..., PyTree],
+        loss: AnchoredLoss,
+        params: PyTree,
+        *,
+        batch: PyTree = None,
+        context: Any = None,
+        reduction: Reduction = "mean",
+        microbatch_size: int | None = None,
+        axis_name: AxisName = None,
+    ) -> None:
+        check_reduction(reduction)
+        self.like = checked_params(params)
+        self.params = trees.to_real(self.like)
+        self.split = Split(batch, microbatch_size, axis_name)
+        self._forward_fn = forward_fn
+        self._loss = loss
+        self._keywords = {} if context is None else {"context": context}
+        self._reduction = reduction
+
+    def forward(self, params: PyTree, batch: PyTree) -> tuple[Outputs, Rebuild]:
+        """Run the model. The second result restores the pytree that `forward_fn` returned."""
+        params = trees.cast_like(trees.from_real(params, self.like), self.like)
+        arguments = (params,) if batch is None else (params, batch)
+        leaves, structure = jax.tree.flatten(self._forward_fn(*arguments, **self._keywords))
+        inexact = [leaf for leaf in leaves if is_inexact(leaf)]
+        if not trees.size(inexact):
+            raise ValueError(
+                "forward_fn returned no floating-point values. Return the model's outputs, and "
+                "skip empty batches."
+            )
+        # A Partial is a pytree, so the integer leaves can leave `jax.vjp` as its aux.
+        is_output = [is_inexact(leaf) for leaf in leaves]
+        dtypes = [jnp.result_type(leaf) for leaf in inexact]
+
+        def rebuild(constants: list[Any], outputs: Outputs) -> PyTree:
+            joined, rest = iter(trees.from_real(outputs, dtypes)), iter(constants)
+            return structure.unflatten([next(joined if flag else rest) for flag in is_output])
+
+        constants = [leaf for leaf in leaves if not is_inexact(leaf)]
+        outputs = self.split.varying(trees.to_real(inexact))
+        return outputs, jax.tree_util.Partial(rebuild, constants)
+
+    def loss(self, outputs: PyTree, anchor: PyTree, part: Part) -> tuple[Array, Array]:
+        """Return a part's (total, weight). The weights of a summed loss add up to one."""
+        result = self._loss(outputs, anchor, part)
+        if isinstance(result, tuple | list) and len(result) == 2:
+            total = _checked_scalar(result[0], "a total of ")
+            weight = _checked_scalar(result[1], "a weight of ")
+        elif self._reduction == "sum":
+            total = _checked_scalar(result, "")
+            share = 1 if self.split.microbatch_size is None else part.size / self.split.size
+            weight = jnp.asarray(share / self.split.devices, total.dtype)
+        else:
+            counts = example_counts(outputs if part.batch is None else part.batch)
+            count = max(counts.values(), default=1)
+            total, weight = count * _checked_scalar(result, ""), jnp.asarray(count)
+        return self.split.varying((total, weight.astype(total.dtype)))
+
+    def value(self, params: PyTree) -> Array:
+        """Return the loss on the whole batch, by a forward pass alone."""
+
+        def evaluate(part: Part) -> tuple[Array, Array]:
+            outputs, rebuild = self.forward(self.split.varying(params), part.batch)
+            return self.loss(rebuild(outputs), rebuild(outputs), part)
+
+        total, weight = self.split.sum(evaluate)
+        return total / weight
+
+
+def _checked_scalar(value: Any, role: str) -> Array:
+    if not jax.tree_util.all_leaves([value]):
+        raise TypeError(
+            f"loss_fn returned {role}{type(value).__name__}, not a scalar. Return the loss alone, "
+            "or the pair (total, weight)."
+        )
+    if jnp.ndim(value) != 0:
+        raise ValueError(
+            f"loss_fn returned {role}shape {jnp.shape(value)}, not a scalar. Average over the "
+            "batch first."
+        )
+    if trees.is_complex(value):
+        raise TypeError("loss_fn returned a complex number. Return a real one, such as abs(z)**2.")
+    return trees.widen(value)

@@ -1,0 +1,103 @@
+"""Single products. To multiply more than once, build the operator, which linearizes once."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jax.typing import ArrayLike
+
+from curvature._matrices import fisher, gauss_newton, hessian
+from curvature._problem import Reduction
+from curvature._split import AxisName
+from curvature._trees import PyTree
+from curvature.likelihoods import Likelihood
+
+
+def hvp(
+    fn: Callable[..., Any],
+    params: PyTree,
+    v: PyTree,
+    *,
+    batch: PyTree = None,
+    context: Any = None,
+    damping: ArrayLike = 0.0,
+    reduction: Reduction = "mean",
+    microbatch_size: int | None = None,
+    axis_name: AxisName = None,
+) -> PyTree:
+    """Return (∇²fn + damping·I)v, at the cost of three gradients.
+
+    `v` is a pytree like `params`, or one flat vector in `ravel_pytree` order, and the result has
+    the same form. See `hessian` for the other arguments and the limits.
+    """
+    return hessian(
+        fn,
+        params,
+        batch=batch,
+        context=context,
+        damping=damping,
+        reduction=reduction,
+        microbatch_size=microbatch_size,
+        axis_name=axis_name,
+    )(v)
+
+
+def gvp(
+    forward_fn: Callable[..., PyTree],
+    loss_fn: Callable[..., Any],
+    params: PyTree,
+    v: PyTree,
+    *,
+    batch: PyTree = None,
+    context: Any = None,
+    damping: ArrayLike = 0.0,
+    reduction: Reduction = "mean",
+    microbatch_size: int | None = None,
+    axis_name: AxisName = None,
+) -> PyTree:
+    """Return (JᵀHJ + damping·I)v, at the cost of a forward, a tangent and a cotangent pass.
+
+    `v` is a pytree like `params`, or one flat vector in `ravel_pytree` order, and the result has
+    the same form. See `gauss_newton` for the other arguments and the limits.
+    """
+    return gauss_newton(
+        forward_fn,
+        loss_fn,
+        params,
+        batch=batch,
+        context=context,
+        damping=damping,
+        reduction=reduction,
+        microbatch_size=microbatch_size,
+        axis_name=axis_name,
+    )(v)
+
+
+def fvp(
+    forward_fn: Callable[..., PyTree],
+    likelihood: Likelihood,
+    params: PyTree,
+    v: PyTree,
+    *,
+    batch: PyTree = None,
+    context: Any = None,
+    damping: ArrayLike = 0.0,
+    reduction: Reduction = "mean",
+    microbatch_size: int | None = None,
+    axis_name: AxisName = None,
+) -> PyTree:
+    """Return (JᵀFJ + damping·I)v, at the cost of a forward, a tangent and a cotangent pass.
+
+    `v` is a pytree like `params`, or one flat vector in `ravel_pytree` order, and the result has
+    the same form. See `fisher` for the other arguments and the limits.
+    """
+    return fisher(
+        forward_fn,
+        likelihood,
+        params,
+        batch=batch,
+        context=context,
+        damping=damping,
+        reduction=reduction,
+        microbatch_size=microbatch_size,
+        axis_name=axis_name,
+    )(v)

@@ -1,0 +1,146 @@
+"""Distributions whose parameters a model outputs, for Fisher matrices.
+
+A likelihood's parameters are broadcast together first. The Fisher matrix is then the mean over the
+leading axis and the sum over the others.
+
+Each likelihood takes `weights=`, a function of the batch, to mask padding. Its result has the
+leading axes of the outputs, such as (examples,) or (examples, positions). In the mean an example
+counts with its largest weight, so masking gives what removing the padding would.
+"""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from curvature._problem import AnchoredLoss, Reduction
+from curvature._split import Part
+from curvature._trees import PyTree
+from curvature._validation import is_array
+
+__all__ = ["Bernoulli", "Categorical", "DiagonalGaussian", "FromKL", "Gaussian", "Likelihood"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Likelihood(abc.ABC):
+    """The base of all likelihoods. For a family that is not here, use `FromKL`."""
+
+    weights: Callable[[PyTree], ArrayLike] | None = None
+
+    @abc.abstractmethod
+    def _divergence(self, anchor: PyTree, outputs: PyTree) -> PyTree:
+        """Return KL(anchor ‖ outputs) for each variable, up to terms linear in the outputs."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Categorical(Likelihood):
+    """Logits on the last axis: F = diag(p) − ppᵀ. A logit of −∞ masks its class."""
+
+    def _divergence(self, anchor: PyTree, outputs: PyTree) -> PyTree:
+        # In natural parameters the Fisher matrix is the Hessian of the log-partition function.
+        return jax.tree.map(lambda logits: jax.nn.logsumexp(logits, axis=-1), outputs)
+
+
+@dataclasses.dataclass(frozen=True)
+class Bernoulli(Likelihood):
+    """One logit for each binary variable: F = p(1 − p)."""
+
+    def _divergence(self, anchor: PyTree, outputs: PyTree) -> PyTree:
+        return jax.tree.map(jax.nn.softplus, outputs)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Gaussian(Likelihood):
+    """Means of normal variables with a fixed `variance`: F = 1 / variance."""
+
+    variance: ArrayLike = 1.0
+
+    def __post_init__(self) -> None:
+        is_known = not isinstance(self.variance, jax.core.Tracer)
+        with jax.ensure_compile_time_eval():
+            if is_known and not jnp.all(jnp.asarray(self.variance) > 0):
+                raise ValueError(f"variance is {self.variance!r}. Pass a positive number.")
+
+    def _divergence(self, anchor: PyTree, outputs: PyTree) -> PyTree:
+        return jax.tree.map(
+            lambda old, new: jnp.real((new - old) * jnp.conj(new - old)) / (2 * self.variance),
+            anchor,
+            outputs,
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class DiagonalGaussian(Likelihood):
+    """The pair (mean, log_std): F is 1 / std² for a mean and 2 for a log_std."""
+
+    def _divergence(self, anchor: PyTree, outputs: PyTree) -> PyTree:
+        if not isinstance(outputs, tuple | list) or len(outputs) != 2:
+            raise TypeError("DiagonalGaussian needs forward_fn to return the pair (mean, log_std).")
+        old_mean, old_log_std, mean, log_std = jnp.broadcast_arrays(*anchor, *outputs)
+        standardized = (mean - old_mean) * jnp.exp(-old_log_std)
+        return standardized**2 / 2 + (log_std - old_log_std) ** 2
+
+
+@dataclasses.dataclass(frozen=True)
+class FromKL(Likelihood):
+    """Any family, from its divergence: F is the Hessian of `kl_fn(p, q)` in q, at q = p.
+
+    Both arguments are pytrees like the outputs. `kl_fn` returns KL(p ‖ q) for each example, along
+    the leading axis; any further axes are summed.
+    """
+
+    kl_fn: Callable[[PyTree, PyTree], ArrayLike]
+
+    def _divergence(self, anchor: PyTree, outputs: PyTree) -> PyTree:
+        divergence = self.kl_fn(anchor, outputs)
+        has_rows = any(is_array(leaf) and leaf.ndim > 1 for leaf in jax.tree.leaves(outputs))
+        if has_rows and jnp.ndim(divergence) == 0:
+            raise ValueError(
+                "kl_fn returned a scalar, which could be a sum or a mean. Return one divergence "
+                "for each example, along the leading axis."
+            )
+        return divergence
+
+
+def _divergence_loss(likelihood: Likelihood, reduction: Reduction) -> AnchoredLoss:
+    """Return the loss whose Gauss-Newton matrix is the likelihood's Fisher matrix."""
+    if not isinstance(likelihood, Likelihood):
+        raise TypeError(
+            f"likelihood is {likelihood!r}. Pass an instance from curvature.likelihoods, such as "
+            "Categorical(); for a loss function, use gauss_newton."
+        )
+
+    def loss(outputs: PyTree, anchor: PyTree, part: Part) -> Any:
+        terms = jax.tree.leaves(likelihood._divergence(anchor, outputs))
+        return _reduce([jnp.atleast_1d(term) for term in terms], likelihood, part, reduction)
+
+    return loss
+
+
+def _reduce(terms: list[Array], likelihood: Likelihood, part: Part, reduction: Reduction) -> Any:
+    """Weight the terms, and reduce them as a loss would."""
+    if likelihood.weights is None:
+        return sum(term.sum() / (1 if reduction == "sum" else len(term)) for term in terms)
+    if part.batch is None:
+        raise ValueError("The likelihood's weights are a function of the batch. Pass batch=.")
+    weights = jnp.atleast_1d(jnp.asarray(likelihood.weights(part.batch), terms[0].dtype))
+    total = jnp.zeros((), weights.dtype)
+    for term in terms:
+        aligned = jnp.expand_dims(weights, range(weights.ndim, term.ndim))
+        if aligned.ndim > term.ndim or any(
+            size not in (1, full) for size, full in zip(aligned.shape, term.shape, strict=True)
+        ):
+            raise ValueError(
+                f"weights returned shape {weights.shape}, but the likelihood's variables have "
+                f"shape {term.shape}. Return weights with their leading axes."
+            )
+        total += jnp.sum(aligned * term)
+    if reduction == "sum":
+        return total
+    per_example = weights.max(axis=tuple(range(1, weights.ndim)))
+    return total, jnp.broadcast_to(per_example, terms[0].shape[:1]).sum()

@@ -1,0 +1,68 @@
+"""The default choice of preconditioner."""
+
+import dataclasses
+
+from jax import Array
+
+from curvature import _trees as trees
+from curvature._operator import Operator
+from curvature._split import example_counts
+from curvature._trees import PyTree
+from curvature._validation import checked_count
+from curvature.preconditioners._exact import FEW_PARAMETERS, OutputSpace, ParameterSpace
+from curvature.preconditioners._jacobian import output_shapes
+from curvature.preconditioners._kronecker import Kronecker, KroneckerState
+from curvature.preconditioners._nystrom import Nystrom
+from curvature.preconditioners._protocol import Inverse, Preconditioner
+
+# Multiply-adds that take a few milliseconds, below which an exact solve is always worth having.
+_CHEAP_WORK = 2**28
+# A Jacobian costs a cotangent pass for each output of an example. Residuals have only a few.
+_FEW_OUTPUTS_PER_EXAMPLE = 4
+_MAX_EXACT_SIZE = 4096
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Automatic:
+    """Choose a preconditioner while tracing, from the shapes of the whole problem."""
+
+    memory_budget: int = 2**28
+    kronecker: Kronecker = Kronecker()
+
+    def __post_init__(self) -> None:
+        checked_count("memory_budget", self.memory_budget, minimum=0)
+
+    def choose(self, operator: Operator) -> Preconditioner:
+        """Return the preconditioner that is used for this operator."""
+        problem = operator._expansion().problem
+        shapes = output_shapes(problem)
+        parameters, outputs = trees.size(problem.params), trees.size(shapes) * problem.split.devices
+        lengths = example_counts(problem.split.batch) or example_counts(shapes)
+        examples = max([1, *lengths.values()]) * problem.split.devices
+        itemsize = trees.scalar_dtype(problem.params).itemsize
+        room = self.memory_budget // itemsize
+
+        side = min(parameters, outputs)
+        if parameters <= FEW_PARAMETERS and 2 * parameters**2 <= room:
+            return ParameterSpace()
+        is_cheap = parameters * outputs * side <= _CHEAP_WORK
+        is_narrow = outputs <= _FEW_OUTPUTS_PER_EXAMPLE * examples
+        fits = 2 * parameters * outputs + 2 * side**2 <= room
+        if fits and (is_cheap or (is_narrow and side <= _MAX_EXACT_SIZE)):
+            return ParameterSpace() if parameters <= outputs else OutputSpace()
+        nystrom = Nystrom()
+        if is_narrow and itemsize == 8 and 3 * nystrom.rank * parameters <= room:
+            return nystrom
+        return self.kronecker
+
+    def init(self, params: PyTree) -> KroneckerState:
+        return self.kronecker.init(params)
+
+    def update(self, state: KroneckerState, operator: Operator, key: Array) -> KroneckerState:
+        if self.choose(operator) is self.kronecker:
+            return self.kronecker.update(state, operator, key)
+        return state
+
+    def inverse(self, state: KroneckerState, operator: Operator) -> Inverse:
+        chosen = self.choose(operator)
+        return chosen.inverse(state if chosen is self.kronecker else None, operator)

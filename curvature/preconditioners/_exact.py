@@ -1,0 +1,119 @@
+"""Exact inverses, for problems with few parameters or few outputs."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import jax.scipy.linalg as linalg
+from jax import Array
+
+from curvature import _trees as trees
+from curvature._expansion import ExpandedPart
+from curvature._linearize import LinearMap
+from curvature._matrices import GaussNewtonOperator
+from curvature._operator import MAX_DENSE_SIZE, Operator
+from curvature.preconditioners._jacobian import jacobians, output_shapes
+from curvature.preconditioners._protocol import Inverse, Stateless, on_vectors_of, shifts_of
+
+# With this few parameters, a product for each is cheaper than compiling a Jacobian.
+FEW_PARAMETERS = 32
+MAX_JACOBIAN_ENTRIES = MAX_DENSE_SIZE**2
+# The first iteration solves the system, and the others remove the factorization's rounding.
+_ITERATIONS = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class ParameterSpace(Stateless):
+    """M = JᵀHJ + λ itself, by Cholesky factorization.
+
+    For p parameters and m outputs it takes about 2mp² + p³/3 operations and 2mp + 2p² numbers,
+    where m counts one micro-batch. More than 16,384 parameters are refused.
+    """
+
+    def inverse(self, state: None, operator: Operator) -> Inverse:
+        expansion = operator._expansion()
+        problem = expansion.problem
+        size = trees.size(problem.params)
+        _refuse_if_large("ParameterSpace", size, "parameters", size)
+
+        def matrix_of_part(piece: ExpandedPart) -> Array:
+            _refuse_if_large("ParameterSpace", size, "parameters", trees.size(piece.outputs))
+            jacobian, weighted = jacobians(expansion, piece)
+            return jacobian.T @ weighted
+
+        if size <= FEW_PARAMETERS:
+            matrix = Operator(expansion.product, like=problem.params).to_dense()
+        else:
+            matrix = expansion.sum(matrix_of_part)
+        matrix += jnp.diag(_flat_shift(operator))
+        # On a unit diagonal, rounding harms each parameter in proportion to its own scale.
+        diagonal = jnp.diag(matrix)
+        scales = jax.lax.rsqrt(jnp.where(diagonal > 0, diagonal, 1))
+        balanced = scales[:, None] * matrix * scales[None, :]
+        factor = _cholesky_with_least_jitter(balanced, trees.epsilon(problem.params))
+        return _inverse(operator, lambda r: scales * linalg.cho_solve((factor, True), scales * r))
+
+
+@dataclasses.dataclass(frozen=True)
+class OutputSpace(Stateless):
+    """M = JᵀHJ + λ itself, inverted as (I − Jᵀ(HJJᵀ + λ)⁻¹HJ) / λ by Woodbury's identity.
+
+    For p parameters and m outputs in the whole batch it takes about 2m²p + 2m³/3 operations and
+    2mp + 2m² numbers. More than 16,384 outputs, or 2²⁸ entries in J, are refused.
+    """
+
+    def inverse(self, state: None, operator: Operator) -> Inverse:
+        expansion = operator._expansion()
+        problem, split = expansion.problem, expansion.split
+        rows = trees.size(output_shapes(problem)) * split.devices
+        _refuse_if_large("OutputSpace", rows, "outputs", trees.size(problem.params))
+        jacobian, weighted = split.concatenate(
+            lambda part: jacobians(expansion, expansion.expand(part))
+        )
+        # The identity subtracts nearly equal numbers, so λ must stay above the rounding of G.
+        floor = 16 * trees.epsilon(problem.params) * jnp.abs(jnp.sum(jacobian * weighted))
+        shift = jnp.maximum(_flat_shift(operator), floor)
+        shift = jnp.where(shift == 0, 1, shift)
+        weighted = weighted / shift[None, :]
+        kernel = weighted @ jacobian.T
+        factors = linalg.lu_factor(kernel + jnp.eye(len(kernel), dtype=kernel.dtype))
+        return _inverse(
+            operator, lambda r: (r - linalg.lu_solve(factors, weighted @ r) @ jacobian) / shift
+        )
+
+
+def _cholesky_with_least_jitter(matrix: Array, epsilon: float) -> Array:
+    """Factor a matrix of unit diagonal that rounding may have made slightly indefinite."""
+    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
+
+    def attempt(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        jitter, _ = carry
+        return 16 * jitter, jnp.linalg.cholesky(matrix + jitter * identity)
+
+    def has_failed(carry: tuple[Array, Array]) -> Array:
+        jitter, factor = carry
+        return ~trees.all_finite(factor) & (jitter < 16 * len(matrix))
+
+    start = jnp.asarray(4 * epsilon, matrix.dtype), jnp.full_like(matrix, jnp.nan)
+    return jax.lax.while_loop(has_failed, attempt, start)[1]
+
+
+def _flat_shift(operator: Operator) -> Array:
+    working = trees.to_real(operator.like)
+    return trees.flatten(trees.add(trees.zeros_like(working), shifts_of(operator)))
+
+
+def _inverse(operator: Operator, solve: LinearMap) -> Inverse:
+    apply = on_vectors_of(operator, lambda r: trees.unflatten(solve(trees.flatten(r)), r))
+    if isinstance(operator, GaussNewtonOperator):
+        return Inverse(apply, iterations=_ITERATIONS, exact=True)
+    return Inverse(apply)
+
+
+def _refuse_if_large(name: str, size: int, what: str, other_size: int) -> None:
+    if size > MAX_DENSE_SIZE or size * other_size > MAX_JACOBIAN_ENTRIES:
+        raise ValueError(
+            f"{name} is limited to {MAX_DENSE_SIZE:,} {what} and to {MAX_JACOBIAN_ENTRIES:,} "
+            f"entries in a matrix, but this problem needs {size:,} × {other_size:,}. Use the "
+            "Kronecker or Nystrom preconditioner."
+        )

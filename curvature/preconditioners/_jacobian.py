@@ -1,0 +1,94 @@
+"""The dense Jacobian of one part of a batch, by the cheapest route that is right."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from curvature import _trees as trees
+from curvature._expansion import ExpandedPart, Expansion
+from curvature._linearize import LinearMap, pullback
+from curvature._operator import PRODUCTS_AT_ONCE
+from curvature._problem import Outputs, Problem
+from curvature._split import example_counts, has_examples
+from curvature._trees import PyTree
+
+
+def output_shapes(problem: Problem) -> Outputs:
+    """Return the shapes of this device's outputs, without running the model."""
+    params = problem.split.varying(problem.params)
+    return jax.eval_shape(lambda: problem.forward(params, problem.split.batch)[0])
+
+
+def jacobians(expansion: Expansion, piece: ExpandedPart) -> tuple[Array, Array]:
+    """Return J and HJ of a part, each with a row per output and a column per parameter."""
+    jacobian = _jacobian(expansion, piece)
+
+    def weigh(column: Array) -> Array:
+        return trees.flatten(piece.loss_hessian(trees.unflatten(column, piece.outputs)))
+
+    weighted = jax.vmap(weigh, 1, 1)(jacobian).astype(jacobian.dtype)
+    return jacobian, trees.scale(1 / expansion.weight, weighted)
+
+
+def _jacobian(expansion: Expansion, piece: ExpandedPart) -> Array:
+    split = expansion.split
+    params = split.varying(expansion.problem.params)
+    dtype = trees.scalar_dtype(params)
+
+    def by_linearization() -> Array:
+        if trees.size(piece.outputs) < trees.size(params):
+            return _images_of_basis(piece.pull, piece.outputs, split.varying).astype(dtype)
+        return _images_of_basis(piece.push, params, split.varying).T.astype(dtype)
+
+    lengths = set(example_counts(piece.part.batch).values())
+    if not all(output.ndim and len(output) in lengths for output in piece.outputs):
+        return by_linearization()
+    try:
+        jacobian = jnp.concatenate(
+            [_rows_by_example(expansion.problem, piece, i) for i in range(len(piece.outputs))]
+        )
+    except Exception:
+        # The model is the user's, and may refuse a batch of one in any way.
+        return by_linearization()
+
+    # Batch norm and dropout give one example other derivatives alone than in its batch.
+    probe = split.varying(jax.random.normal(jax.random.key(0), (trees.size(params),), dtype))
+    expected = trees.flatten(piece.push(trees.unflatten(probe, params))).astype(dtype)
+    tolerance = trees.epsilon(params) ** 0.5 * trees.norm(expected)
+    is_wrong = ~(trees.norm(jacobian @ probe - expected) <= tolerance)
+    # The model may hold collectives, so all devices must take the same branch.
+    wrong_devices = split.sum_over_devices(is_wrong.astype(jnp.int32))
+    return lax.cond(wrong_devices > 0, by_linearization, lambda: jacobian)
+
+
+def _images_of_basis(
+    linear_map: LinearMap, domain: PyTree, varying: Callable[[PyTree], PyTree]
+) -> Array:
+    """Return, as rows, the images of the unit vectors of `domain`."""
+    size = trees.size(domain)
+
+    def image(index: Array) -> Array:
+        unit = varying(jax.nn.one_hot(index, size, dtype=trees.scalar_dtype(domain)))
+        return trees.flatten(linear_map(trees.unflatten(unit, domain)))
+
+    return lax.map(image, jnp.arange(size), batch_size=min(size, PRODUCTS_AT_ONCE))
+
+
+def _rows_by_example(problem: Problem, piece: ExpandedPart, index: int) -> Array:
+    """Return the rows of one output, giving the model one example of its group at a time."""
+    output = piece.outputs[index]
+    leaves, structure = jax.tree.flatten(piece.part.batch)
+    group = {i: x for i, x in enumerate(leaves) if has_examples(x) and len(x) == len(output)}
+    params = problem.split.varying(problem.params)
+
+    def rows(example: dict[int, Array]) -> Array:
+        batch = structure.unflatten(
+            [example[i][None] if i in example else leaf for i, leaf in enumerate(leaves)]
+        )
+        value, pull, _ = pullback(lambda p: (problem.forward(p, batch)[0][index], None), params)
+        units = jnp.eye(value.size, dtype=value.dtype).reshape(-1, 1, *output.shape[1:])
+        return jax.vmap(lambda unit: trees.flatten(pull(unit)))(problem.split.varying(units))
+
+    return jax.vmap(rows)(group).reshape(output.size, trees.size(params))

@@ -1,0 +1,94 @@
+"""A low-rank preconditioner, for problems a little too large for an exact one."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from curvature import _trees as trees
+from curvature._operator import PRODUCTS_AT_ONCE, Operator
+from curvature._trees import PyTree
+from curvature._validation import checked_count
+from curvature.preconditioners._protocol import Inverse, Stateless, on_vectors_of, shifts_of
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Nystrom(Stateless):
+    """Invert the top of the spectrum, found from a random sketch.
+
+    With G ≈ UΛUᵀ of the given rank, M⁻¹ = U(Λ + λ)⁻¹Uᵀ + (I − UUᵀ) / (min Λ + λ), after Frangella,
+    Tropp and Udell (2023). Building it costs `rank` products and holds about 3·`rank` copies of
+    the parameters. It pays where the spectrum falls quickly, as in physics-informed networks.
+    """
+
+    rank: int = 128
+
+    def __post_init__(self) -> None:
+        checked_count("rank", self.rank)
+
+    def inverse(self, state: None, operator: Operator) -> Inverse:
+        like = operator.like
+        params = trees.to_real(like)
+        rank = min(self.rank, trees.size(params))
+        # Scaling each leaf by its shift turns weight decay with a mask into one uniform λ.
+        shifts = shifts_of(operator)
+        shift = jnp.max(trees.flatten(shifts))
+        scales = jax.tree.map(lambda s: jnp.where(s > 0, jnp.sqrt(shift / s), 1), shifts)
+
+        def rescale(vector: PyTree) -> PyTree:
+            return jax.tree.map(trees.scale, scales, vector)
+
+        def product(probe: PyTree) -> PyTree:
+            return rescale(trees.to_real(operator._matvec(trees.from_real(rescale(probe), like))))
+
+        probes = _gaussian_probes(params, rank)
+        sketch = lax.map(product, probes, batch_size=min(rank, PRODUCTS_AT_ONCE))
+        # With Y = GΩ the approximation is Y(ΩᵀY)⁺Yᵀ. Y is brought near 1 before it is squared.
+        unit = trees.magnitude(sketch)
+        sketch = trees.scale(1 / unit, sketch)
+        root, _ = _whiten(sketch, _cross(probes, sketch))
+        basis, values = _whiten(root, _cross(root, root))
+        values = unit * values
+        rest = jnp.maximum(values[0] + shift, 16 * trees.epsilon(params) * values[-1])
+        rest = jnp.where(rest == 0, 1, rest)
+        corrections = 1 / jnp.maximum(values + shift, rest) - 1 / rest
+
+        def apply(residual: PyTree) -> PyTree:
+            residual = rescale(residual)
+            coefficients = corrections * jax.vmap(trees.dot, (0, None))(basis, residual)
+            return rescale(trees.add_scaled(_mix(coefficients, basis), 1 / rest, residual))
+
+        return Inverse(on_vectors_of(operator, apply), iterations=max(20, rank // 2))
+
+
+def _gaussian_probes(params: PyTree, count: int) -> PyTree:
+    leaves, structure = jax.tree.flatten(params)
+    keys = jax.random.split(jax.random.key(0), len(leaves))
+    return structure.unflatten(
+        jnp.zeros_like(leaf)[None] + jax.random.normal(key, (count, *leaf.shape), leaf.dtype)
+        for key, leaf in zip(keys, leaves, strict=True)
+    )
+
+
+def _cross(lefts: PyTree, rights: PyTree) -> Array:
+    """Return all inner products of two stacks of pytrees."""
+    dtype = trees.scalar_dtype(lefts)
+
+    def contract(left: Array, right: Array) -> Array:
+        axes = list(range(1, left.ndim))
+        return jnp.tensordot(left, right, (axes, axes)).astype(dtype)
+
+    return sum(jax.tree.leaves(jax.tree.map(contract, lefts, rights)), jnp.zeros((), dtype))
+
+
+def _mix(coefficients: Array, stack: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: jnp.tensordot(coefficients.astype(leaf.dtype), leaf, 1), stack)
+
+
+def _whiten(stack: PyTree, matrix: Array) -> tuple[PyTree, Array]:
+    """Mix a stack by the pseudo-inverse root of a matrix, and return the eigenvalues, rising."""
+    values, vectors = jnp.linalg.eigh(matrix)
+    is_signal = values > len(values) * trees.epsilon(stack) * values[-1]
+    weights = jnp.where(is_signal, lax.rsqrt(jnp.where(is_signal, values, 1)), 0)
+    return _mix(weights[:, None] * vectors.T, stack), jnp.where(is_signal, values, 0)

@@ -1,0 +1,71 @@
+"""What a preconditioner is."""
+
+import dataclasses
+from typing import Protocol
+
+import jax
+from jax import Array
+
+from curvature import _trees as trees
+from curvature._linearize import LinearMap
+from curvature._operator import Operator, is_flat
+from curvature._trees import PyTree
+
+
+@dataclasses.dataclass(frozen=True)
+class Inverse:
+    """The function r ↦ M⁻¹r, with advice for the optimizer.
+
+    Attributes:
+        apply: The function. It must be linear, symmetric and positive definite.
+        iterations: The CG budget that suits it, used unless a stopping rule is given.
+        exact: Whether M is the damped matrix itself, up to rounding.
+    """
+
+    apply: LinearMap
+    _: dataclasses.KW_ONLY
+    iterations: int = 20
+    exact: bool = False
+
+    def __call__(self, residual: PyTree) -> PyTree:
+        return self.apply(residual)
+
+
+class Preconditioner(Protocol):
+    """Three methods, called with an operator that includes the damping (`operator.shift`)."""
+
+    def init(self, params: PyTree) -> PyTree:
+        """Return a state that depends on the shapes of the parameters alone."""
+
+    def update(self, state: PyTree, operator: Operator, key: Array) -> PyTree:
+        """Return the state after learning from this step's operator."""
+
+    def inverse(self, state: PyTree, operator: Operator) -> Inverse:
+        """Return the approximate inverse of the operator."""
+
+
+class Stateless:
+    """The base of preconditioners that are built anew from each operator."""
+
+    def init(self, params: PyTree) -> None:
+        return None
+
+    def update(self, state: None, operator: Operator, key: Array) -> None:
+        return None
+
+
+def on_vectors_of(operator: Operator, apply: LinearMap) -> LinearMap:
+    """Extend a map on the working form to all the forms that the operator takes."""
+    like = operator.like
+
+    def extended(residual: PyTree) -> PyTree:
+        if is_flat(residual, like):
+            return trees.flatten(extended(trees.unflatten(residual, like)))
+        return trees.from_real(apply(trees.to_real(residual)), like)
+
+    return extended
+
+
+def shifts_of(operator: Operator) -> PyTree:
+    """Return the operator's shift as arrays that broadcast against the working form."""
+    return trees.cast_like(operator.shift, jax.eval_shape(trees.to_real, operator.like))
