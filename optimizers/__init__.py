@@ -1,0 +1,36 @@
+"""Hessian-free optimization as optax transformations."""
+
+from optimizers._curvatures import Curvature, Fisher, GaussNewton, Hessian
+from optimizers._damping import DampingRule, LevenbergMarquardt, NoiseAware, Review
+from optimizers._hessian_free import hessian_free, martens_hessian_free
+from optimizers._line_search import Armijo, LineSearch, SearchResult
+from optimizers._minimize import FitResult, minimize
+from optimizers._model import LocalModel, Proposal
+from optimizers._state import HessianFreeInfo, HessianFreeState
+from optimizers._steps import Backtracking, StepRule, Subspace, cg_backtracking
+
+__all__ = [
+    "Armijo",
+    "Backtracking",
+    "Curvature",
+    "DampingRule",
+    "Fisher",
+    "FitResult",
+    "GaussNewton",
+    "Hessian",
+    "HessianFreeInfo",
+    "HessianFreeState",
+    "LevenbergMarquardt",
+    "LineSearch",
+    "LocalModel",
+    "NoiseAware",
+    "Proposal",
+    "Review",
+    "SearchResult",
+    "StepRule",
+    "Subspace",
+    "cg_backtracking",
+    "hessian_free",
+    "martens_hessian_free",
+    "minimize",
+]

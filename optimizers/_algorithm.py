@@ -1,0 +1,163 @@
+"""One step of Hessian-free optimization, from whichever parts it is given."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from curvature import Residual, Status, StoppingRule
+from curvature import _trees as trees
+from curvature._trees import PyTree
+from curvature._validation import check_nonnegative, checked_params
+from curvature.preconditioners import Preconditioner
+from optimizers._curvatures import Function
+from optimizers._damping import (
+    DampingRule,
+    Review,
+    initial_damping,
+    keep_in_range,
+    predicted_decrease,
+    review_step,
+)
+from optimizers._line_search import LineSearch, take_every_step
+from optimizers._model import LocalModel, Objective, as_update
+from optimizers._state import HessianFreeInfo, HessianFreeState, LastStep
+from optimizers._steps import StepRule
+
+_UNPRECONDITIONED_ITERATIONS = 30
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Algorithm:
+    objective: Objective
+    learning_rate: optax.ScalarOrSchedule
+    init_damping: Any
+    preconditioner: Preconditioner | None
+    stopping_rule: StoppingRule | None
+    step_rule: StepRule
+    line_search: LineSearch | None
+    damping_rule: DampingRule | Callable[[Array, Array], Array] | None
+
+    def __post_init__(self) -> None:
+        if self.init_damping is not None:
+            check_nonnegative("init_damping", self.init_damping)
+        if not callable(self.learning_rate):
+            check_nonnegative("learning_rate", self.learning_rate)
+
+    def init(self, params: PyTree) -> HessianFreeState:
+        params = trees.to_real(checked_params(params))
+        dtype = trees.scalar_dtype(params)
+
+        # Every field gets a buffer of its own, so that the state can be donated.
+        def zero(dtype: Any = dtype) -> Array:
+            return jnp.zeros((), dtype)
+
+        return HessianFreeState(
+            count=zero(jnp.int32),
+            damping=zero() if self.init_damping is None else jnp.array(self.init_damping, dtype),
+            last_step=LastStep(trees.zeros_like(params), zero(), zero(), zero()),
+            preconditioner_state=self.preconditioner and self.preconditioner.init(params),
+            info=HessianFreeInfo(
+                zero(), zero(bool), zero(), zero(jnp.int32), zero(jnp.int32), zero(), zero()
+            ),
+        )
+
+    def update(
+        self,
+        grads: PyTree,
+        state: HessianFreeState,
+        params: PyTree = None,
+        *,
+        batch: PyTree = None,
+        context: Any = None,
+        curvature_batch: PyTree = None,
+        value_fn: Function | None = None,
+        **unused: Any,
+    ) -> tuple[PyTree, HessianFreeState]:
+        if params is None:
+            raise ValueError("update needs params. Call update(grads, state, params, batch=batch).")
+        params = checked_params(params)
+        # A state restored from a checkpoint holds NumPy arrays.
+        state = jax.tree.map(jnp.asarray, state)
+        matrix_key, preconditioner_key = jax.random.split(_step_key(state.count))
+
+        model = self.objective.local_model(
+            params, grads, matrix_key,
+            batch=batch, context=context, curvature_batch=curvature_batch, value_fn=value_fn,
+        )  # fmt: skip
+        model = model.damped(self._damping(model, state))
+        model, preconditioner_state = self._precondition(model, state, preconditioner_key)
+        proposal = self.step_rule.propose(model, state.last_step.memory, self._stopping(model))
+        search_fn = self.line_search.search if self.line_search else take_every_step
+        search = search_fn(model, proposal.step, self._rate(state))
+        review = review_step(model, proposal, search, state.last_step)
+        damping = self._adapt(model.damping, review)
+
+        is_finite = (proposal.solve.status != Status.NON_FINITE) & trees.all_finite(
+            (model.value, proposal.curvature, search.rate, preconditioner_state)
+        )
+        updates = as_update(trees.scale(search.rate, search.step), params)
+        accepted = is_finite & search.accepted & trees.all_finite(updates)
+        updates = trees.select(accepted, updates, trees.zeros_like(updates))
+        predicted = predicted_decrease(model, proposal.step, proposal.curvature)
+        last_step = LastStep(proposal.memory, search.rate, predicted, search.value)
+        last_step = trees.select(accepted, last_step, trees.zeros_like(last_step))
+        carried = trees.select(
+            is_finite,
+            (damping, last_step, preconditioner_state),
+            (state.damping, state.last_step, state.preconditioner_state),
+        )
+        ratio = review.reduction_ratio
+        info = HessianFreeInfo(
+            loss=model.loss,
+            accepted=accepted,
+            reduction_ratio=jnp.where(is_finite & jnp.isfinite(ratio), ratio, 0),
+            cg_iterations=proposal.solve.iterations,
+            cg_status=jnp.where(is_finite, proposal.solve.status, jnp.int32(Status.NON_FINITE)),
+            gradient_norm=trees.norm(model.loss_gradient),
+            step_norm=trees.norm(updates),
+        )
+        new_state = HessianFreeState(optax.safe_increment(state.count), *carried, info)
+        return updates, trees.cast_like(new_state, state)
+
+    def _damping(self, model: LocalModel, state: HessianFreeState) -> Array:
+        return initial_damping(model, state.damping) if self.init_damping is None else state.damping
+
+    def _precondition(
+        self, model: LocalModel, state: HessianFreeState, key: Array
+    ) -> tuple[LocalModel, PyTree]:
+        if self.preconditioner is None:
+            return model, None
+        updated = self.preconditioner.update(state.preconditioner_state, model.operator, key)
+        inverse = self.preconditioner.inverse(updated, model.operator)
+        return dataclasses.replace(model, inverse=inverse), updated
+
+    def _stopping(self, model: LocalModel) -> StoppingRule:
+        budget = model.inverse.iterations if model.inverse else _UNPRECONDITIONED_ITERATIONS
+        return self.stopping_rule or Residual(rtol=0.0, max_iterations=budget)
+
+    def _rate(self, state: HessianFreeState) -> Array:
+        rate = (
+            self.learning_rate(state.count) if callable(self.learning_rate) else self.learning_rate
+        )
+        return jnp.asarray(rate, state.damping.dtype)
+
+    def _adapt(self, damping: Array, review: Review) -> Array:
+        rule = self.damping_rule
+        if rule is None:
+            return damping
+        adapted = (
+            rule(damping, review.reduction_ratio)
+            if callable(rule)
+            else rule.update(damping, review)
+        )
+        return keep_in_range(jnp.asarray(adapted, damping.dtype))
+
+
+def _step_key(count: Array) -> Array:
+    # The implementation is named, so that a run does not depend on jax.config.
+    return jax.random.fold_in(jax.random.key(0, impl="threefry2x32"), count)

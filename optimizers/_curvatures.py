@@ -1,0 +1,57 @@
+"""The matrices that can serve as the optimizer's curvature."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from jax import Array
+
+import curvature
+from curvature._matrices import HessianOperator
+from curvature._problem import Problem, anchored
+from curvature._trees import PyTree
+from curvature.likelihoods import Likelihood
+
+Function = Callable[..., Any]
+
+
+class Curvature(Protocol):
+    """Builds each step's undamped operator."""
+
+    def operator(
+        self, forward_fn: Function, loss_fn: Function, params: PyTree, key: Array, **options: Any
+    ) -> curvature.Operator:
+        """Return the operator. `options` are those of `curvature.gauss_newton` but `damping`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class GaussNewton:
+    """JᵀHJ, which is positive semidefinite and shares its forward pass with the gradient."""
+
+    def operator(
+        self, forward_fn: Function, loss_fn: Function, params: PyTree, key: Array, **options: Any
+    ) -> curvature.Operator:
+        return curvature.gauss_newton(forward_fn, loss_fn, params, **options)
+
+
+@dataclasses.dataclass(frozen=True)
+class Hessian:
+    """The full Hessian, which gives Newton-CG. Preconditioners use its Gauss-Newton part."""
+
+    def operator(
+        self, forward_fn: Function, loss_fn: Function, params: PyTree, key: Array, **options: Any
+    ) -> curvature.Operator:
+        loss = anchored(loss_fn, options.get("context"))
+        return HessianOperator(Problem(forward_fn, loss, params, **options))
+
+
+@dataclasses.dataclass(frozen=True)
+class Fisher:
+    """The exact Fisher matrix of a likelihood, which gives natural gradient."""
+
+    likelihood: Likelihood
+
+    def operator(
+        self, forward_fn: Function, loss_fn: Function, params: PyTree, key: Array, **options: Any
+    ) -> curvature.Operator:
+        return curvature.fisher(forward_fn, self.likelihood, params, **options)

@@ -1,0 +1,137 @@
+"""The named optimizers: one algorithm with two sets of default parts."""
+
+from collections.abc import Callable
+
+import optax
+from jax import Array
+from jax.typing import ArrayLike
+
+from curvature import RelativeProgress, StoppingRule
+from curvature._problem import Reduction, check_reduction
+from curvature._split import AxisName
+from curvature._trees import PyTree
+from curvature._validation import check_nonnegative
+from curvature.preconditioners import Automatic, Preconditioner, SquaredGradients
+from optimizers._algorithm import Algorithm
+from optimizers._curvatures import Curvature, Function, GaussNewton
+from optimizers._damping import DampingRule, LevenbergMarquardt, NoiseAware
+from optimizers._line_search import Armijo, LineSearch
+from optimizers._model import Objective
+from optimizers._steps import Backtracking, LastIterate, StepRule, Subspace
+
+
+def hessian_free(
+    forward_fn: Function,
+    loss_fn: Function,
+    *,
+    learning_rate: optax.ScalarOrSchedule = 1.0,
+    init_damping: ArrayLike | None = None,
+    weight_decay: ArrayLike = 0.0,
+    weight_decay_mask: PyTree = None,
+    curvature: Curvature = GaussNewton(),
+    preconditioner: Preconditioner | None = Automatic(),
+    stopping_rule: StoppingRule | None = None,
+    step_rule: StepRule | None = Subspace(),
+    line_search: LineSearch | None = Armijo(),
+    damping_rule: DampingRule | Callable[[Array, Array], Array] | None = NoiseAware(),
+    reduction: Reduction = "mean",
+    microbatch_size: int | None = None,
+    axis_name: AxisName = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Return a Hessian-free optimizer whose defaults need no tuning.
+
+    Each step approximately minimizes gᵀs + ½sᵀ(G + λI)s, where G is the curvature on the batch.
+    With the default line search, the update never raises the objective on its own batch beyond
+    rounding. NaN or ∞ in the loss, the gradient or a product gives a zero update, and leaves the
+    state as it was but for `count` and `info`.
+
+    Call it as `update(grads, state, params, batch=batch)`. `grads` is the gradient of the loss on
+    the whole batch, reduced across devices and without weight decay; for complex parameters, the
+    conjugate of what `jax.grad` returns. With `None` the optimizer takes the gradient from its own
+    pass, which is cheaper. `update` also takes `context`; `curvature_batch`, which replaces
+    `batch` in the products alone; and `value_fn(params)`, an objective that replaces the loss.
+
+    Args:
+        forward_fn: `(params, batch) -> outputs`, any pytree.
+        loss_fn: `(outputs, batch) -> scalar` or `(total, weight)`, convex in the outputs.
+        learning_rate: A number or a schedule, which scales the step.
+        init_damping: The first λ. None takes it from the curvature along the first gradient.
+        weight_decay: Adds ½·weight_decay·‖θ‖² to the objective, unlike AdamW's.
+        weight_decay_mask: A boolean for each leaf that decays, or a function that returns them.
+        curvature: The matrix G.
+        preconditioner: See `curvature.preconditioners`. None runs plain CG.
+        stopping_rule: When CG stops. None spends the budget that the preconditioner asks for.
+        step_rule: How the step is chosen. None takes the last iterate of CG, started at zero.
+        line_search: None takes every finite step, even uphill.
+        damping_rule: A `DampingRule`, or a function `(damping, reduction_ratio) -> damping`. None
+            keeps λ fixed.
+        reduction: Whether a scalar loss is a "mean" or a "sum" over examples.
+        microbatch_size: The most examples that the model sees at once.
+        axis_name: The `pmap` or `shard_map` axis over which the batch is split.
+    """
+    check_nonnegative("weight_decay", weight_decay)
+    check_reduction(reduction)
+    objective = Objective(
+        forward_fn=forward_fn,
+        loss_fn=loss_fn,
+        curvature=curvature,
+        weight_decay=weight_decay,
+        weight_decay_mask=weight_decay_mask,
+        split_options=dict(
+            reduction=reduction, microbatch_size=microbatch_size, axis_name=axis_name
+        ),
+    )
+    algorithm = Algorithm(
+        objective=objective,
+        learning_rate=learning_rate,
+        init_damping=init_damping,
+        preconditioner=preconditioner,
+        stopping_rule=stopping_rule,
+        step_rule=step_rule or LastIterate(),
+        line_search=line_search,
+        damping_rule=damping_rule,
+    )
+    return optax.GradientTransformationExtraArgs(algorithm.init, algorithm.update)
+
+
+def martens_hessian_free(
+    forward_fn: Function,
+    loss_fn: Function,
+    *,
+    learning_rate: optax.ScalarOrSchedule = 1.0,
+    init_damping: ArrayLike | None = None,
+    weight_decay: ArrayLike = 0.0,
+    weight_decay_mask: PyTree = None,
+    curvature: Curvature = GaussNewton(),
+    preconditioner: Preconditioner | None = SquaredGradients(),
+    stopping_rule: StoppingRule | None = RelativeProgress(),
+    step_rule: StepRule | None = Backtracking(),
+    line_search: LineSearch | None = Armijo(shrink=0.8, max_tries=60, corrections=0),
+    damping_rule: DampingRule | Callable[[Array, Array], Array] | None = LevenbergMarquardt(),
+    reduction: Reduction = "mean",
+    microbatch_size: int | None = None,
+    axis_name: AxisName = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Return the optimizer of Martens (2010), "Deep learning via Hessian-free optimization".
+
+    It solves (G + λI)s = −g with up to 250 CG iterations from a warm start, so a step can cost
+    hundreds of gradients, and it wants large batches. It is a reference: `hessian_free`, whose
+    arguments it shares, is much faster.
+    """
+    return hessian_free(
+        forward_fn,
+        loss_fn,
+        learning_rate=learning_rate,
+        init_damping=init_damping,
+        weight_decay=weight_decay,
+        weight_decay_mask=weight_decay_mask,
+        curvature=curvature,
+        preconditioner=preconditioner,
+        stopping_rule=stopping_rule,
+        step_rule=step_rule,
+        line_search=line_search,
+        damping_rule=damping_rule,
+        reduction=reduction,
+        microbatch_size=microbatch_size,
+        axis_name=axis_name,
+    )

@@ -1,0 +1,177 @@
+"""The objective near the current parameters."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from curvature import Operator
+from curvature import _trees as trees
+from curvature._expansion import Expansion
+from curvature._problem import Problem, anchored
+from curvature._trees import PyTree
+from curvature._validation import checked_like
+from curvature.preconditioners import Inverse
+from optimizers._curvatures import Curvature, Function, GaussNewton
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LocalModel:
+    """The objective and its quadratic model q(s) = value + gradientᵀs + ½sᵀ·operator·s.
+
+    All vectors are real and at least float32: a complex leaf has gained a last axis of length 2.
+
+    Attributes:
+        params: The parameters.
+        loss: The loss, without weight decay.
+        loss_gradient: Its gradient.
+        value: The objective, with weight decay.
+        gradient: Its gradient.
+        operator: The curvature, with weight decay and damping.
+        damping: λ.
+        inverse: The preconditioner's approximate inverse of `operator`, or None.
+        value_at: step ↦ the objective after that step, by one forward pass.
+    """
+
+    params: PyTree
+    loss: Array
+    loss_gradient: PyTree
+    value: Array
+    gradient: PyTree
+    operator: Operator
+    damping: Array
+    inverse: Inverse | None
+    value_at: Callable[[PyTree], Array]
+
+    @property
+    def rounding(self) -> Array:
+        """The largest change in the objective that rounding alone is taken to explain."""
+        return 8 * trees.epsilon(self.params) * jnp.abs(self.value)
+
+    def damped(self, damping: Array) -> "LocalModel":
+        """Return the model with more damping."""
+        operator = self.operator.damped(damping)
+        return dataclasses.replace(self, operator=operator, damping=self.damping + damping)
+
+
+class Proposal(NamedTuple):
+    """A step that a step rule has chosen.
+
+    Attributes:
+        step: The step, before the line search and the learning rate.
+        curvature: stepᵀ·operator·step, damping included.
+        memory: A vector like the parameters, which the rule gets back at the next step.
+        solve: The `CGResult` behind the step.
+        last_curvature: Where `memory` is the last step, its curvature under this step's operator.
+            The damping rule then learns how that step did on this batch.
+    """
+
+    step: PyTree
+    curvature: Array
+    memory: PyTree
+    solve: Any
+    last_curvature: Array | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Objective:
+    """What the optimizer minimizes, and the matrix that it takes for its curvature."""
+
+    forward_fn: Function
+    loss_fn: Function
+    curvature: Curvature
+    weight_decay: Any
+    weight_decay_mask: PyTree
+    split_options: dict[str, Any]
+
+    def local_model(
+        self,
+        params: PyTree,
+        grads: PyTree,
+        key: Array,
+        *,
+        batch: PyTree,
+        context: Any,
+        curvature_batch: PyTree,
+        value_fn: Function | None,
+    ) -> LocalModel:
+        """Return the undamped model about `params`."""
+        working = trees.to_real(params)
+        options = {**self.split_options, "context": context}
+        forward_fn = _on_working_form(self.forward_fn, params)
+        matrix_batch = batch if curvature_batch is None else curvature_batch
+        operator = self.curvature.operator(
+            forward_fn, self.loss_fn, working, key, batch=matrix_batch, **options
+        )
+        expansion = None
+        if value_fn is not None:
+            judged = _on_working_form(value_fn, params)
+            problem = Problem(
+                judged, lambda value, *_: value, working, axis_name=options["axis_name"]
+            )
+        elif isinstance(self.curvature, GaussNewton) and curvature_batch is None:
+            expansion = operator._expansion()
+            problem = expansion.problem
+        else:
+            if batch is None and curvature_batch is not None:
+                raise ValueError("curvature_batch needs batch or value_fn, to judge the step on.")
+            loss = anchored(self.loss_fn, context)
+            problem = Problem(forward_fn, loss, working, batch=batch, **options)
+
+        if jax.tree.leaves(grads):
+            gradient = trees.to_real(checked_like("grads", grads, params))
+            value = problem.value(working) if expansion is None else expansion.value
+        else:
+            value, gradient = (expansion or Expansion(problem)).value_and_gradient()
+
+        decay = self._decay_per_leaf(params)
+        dtype = trees.scalar_dtype(working)
+
+        def penalty(point: PyTree) -> Array:
+            return trees.dot(point, jax.tree.map(trees.scale, decay, point)) / 2
+
+        def value_at(step: PyTree) -> Array:
+            # The point is rounded as optax.apply_updates will round it.
+            moved = trees.to_real(trees.add(params, as_update(step, params)))
+            return problem.value(moved).astype(dtype) + penalty(moved)
+
+        return LocalModel(
+            params=working,
+            loss=value.astype(dtype),
+            loss_gradient=gradient,
+            value=value.astype(dtype) + penalty(working),
+            gradient=trees.add(gradient, jax.tree.map(trees.scale, decay, working)),
+            operator=operator._shifted(decay),
+            damping=jnp.zeros((), dtype),
+            inverse=None,
+            value_at=value_at,
+        )
+
+    def _decay_per_leaf(self, params: PyTree) -> PyTree:
+        mask = True if self.weight_decay_mask is None else self.weight_decay_mask
+        # An Equinox module of booleans is callable, but it is a mask already.
+        if callable(mask) and jax.tree_util.all_leaves([mask]):
+            mask = mask(params)
+        try:
+            flags = jax.tree.broadcast(mask, params)
+        except ValueError as error:
+            raise ValueError(
+                "weight_decay_mask does not match params. Pass a pytree of booleans with the "
+                "structure of params (or a prefix of it), or a function that returns one."
+            ) from error
+        if any(jnp.ndim(flag) for flag in jax.tree.leaves(flags)):
+            raise ValueError("weight_decay_mask holds an array. Give one boolean for each leaf.")
+        decay = jnp.asarray(self.weight_decay, trees.scalar_dtype(params))
+        return jax.tree.map(lambda flag: jnp.where(flag, decay, 0), flags)
+
+
+def as_update(step: PyTree, params: PyTree) -> PyTree:
+    """Return a step in working form in the dtypes of the parameters."""
+    return trees.cast_like(trees.from_real(step, params), params)
+
+
+def _on_working_form(fn: Function, params: PyTree) -> Function:
+    return lambda working, *args, **kwargs: fn(as_update(working, params), *args, **kwargs)

@@ -1,0 +1,64 @@
+"""What the optimizer carries between steps. Saved states depend on these names and their order."""
+
+from typing import NamedTuple
+
+from jax import Array
+
+from curvature._trees import PyTree
+
+
+class HessianFreeInfo(NamedTuple):
+    """What the last step did.
+
+    Attributes:
+        loss: The loss before the step, without weight decay.
+        accepted: False if the update was zero because of NaN, ∞ or a failed line search.
+        reduction_ratio: Actual over predicted decrease, for the step before any shortening or
+            learning rate. Zero where it is undefined.
+        cg_iterations: The number of CG iterations.
+        cg_status: A `curvature.Status`. `NON_FINITE` also marks a bad loss or gradient.
+        gradient_norm: The norm of the gradient, without weight decay.
+        step_norm: The norm of the returned update.
+    """
+
+    loss: Array
+    accepted: Array
+    reduction_ratio: Array
+    cg_iterations: Array
+    cg_status: Array
+    gradient_norm: Array
+    step_norm: Array
+
+
+class LastStep(NamedTuple):
+    """What the next step needs to know of the last one.
+
+    Attributes:
+        memory: The vector that the step rule keeps, in working form.
+        rate: The fraction of the proposed step that was taken.
+        predicted_decrease: What the quadratic model promised for the whole proposed step.
+        objective: The objective on the last batch, after the step.
+    """
+
+    memory: PyTree
+    rate: Array
+    predicted_decrease: Array
+    objective: Array
+
+
+class HessianFreeState(NamedTuple):
+    """The state of `hessian_free` and `martens_hessian_free`.
+
+    Attributes:
+        count: The number of updates, refused ones included; a schedule is read at this count.
+        damping: λ. With `init_damping=None` it is zero until the first step has set it.
+        last_step: Private.
+        preconditioner_state: The preconditioner's own state.
+        info: A `HessianFreeInfo`.
+    """
+
+    count: Array
+    damping: Array
+    last_step: LastStep
+    preconditioner_state: PyTree
+    info: HessianFreeInfo

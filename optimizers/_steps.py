@@ -1,0 +1,152 @@
+"""How a step is chosen with conjugate gradient."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from curvature import StoppingRule, conjugate_gradient
+from curvature import _trees as trees
+from curvature._operator import is_flat
+from curvature._trees import PyTree
+from curvature._validation import checked_like, checked_params
+from optimizers._model import LocalModel, Proposal
+
+
+class StepRule(Protocol):
+    """Solves the damped model approximately, and proposes a step."""
+
+    def propose(self, model: LocalModel, memory: PyTree, stopping_rule: StoppingRule) -> Proposal:
+        """Return a step. `memory` is the last proposal's, and zero at first."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Subspace:
+    """Start CG at zero, then minimize the damped model over three vectors.
+
+    They are the CG iterate, CG's next search direction and the last step, which acts as momentum
+    with a coefficient that needs no tuning. It costs two tangent passes. Along negative curvature
+    the model has no minimum, so the curvature's absolute value is used.
+    """
+
+    def propose(self, model: LocalModel, memory: PyTree, stopping_rule: StoppingRule) -> Proposal:
+        descent = trees.scale(-1, model.gradient)
+        solve = conjugate_gradient(
+            model.operator, descent, preconditioner=model.inverse, stopping_rule=stopping_rule
+        )
+        # Its length is arbitrary, and its square could leave the range of float32.
+        direction = trees.scale(1 / trees.magnitude(solve.direction), solve.direction)
+        vectors = [solve.solution, direction, memory]
+        # Ax = b − r, so the iterate's row of the small matrix takes no pass.
+        image = trees.subtract(descent, solve.residual)
+        row = jnp.stack([trees.dot(image, vector) for vector in vectors])
+        gram = model.operator.gram(vectors[1:])
+        matrix = jnp.block([[row[None, :]], [row[1:, None], gram]])
+        slopes = jnp.stack([trees.dot(descent, vector) for vector in vectors])
+        weights = _solve_small(matrix, slopes, trees.epsilon(descent))
+        step = trees.combine(weights, vectors)
+        return Proposal(step, weights @ matrix @ weights, step, solve, last_curvature=gram[1, 1])
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Backtracking:
+    """Start CG near its last solution, then walk back along its iterates (Martens, 2010).
+
+    It costs a product for the warm start, a forward pass for each iterate visited, and one
+    tangent pass. It holds a number of iterates that is logarithmic in the CG budget.
+    """
+
+    warm_start: float = 0.95
+
+    def propose(self, model: LocalModel, memory: PyTree, stopping_rule: StoppingRule) -> Proposal:
+        descent = trees.scale(-1, model.gradient)
+        solve = conjugate_gradient(
+            model.operator,
+            descent,
+            x0=trees.scale(self.warm_start, memory),
+            preconditioner=model.inverse,
+            stopping_rule=stopping_rule,
+            keep_iterates=True,
+        )
+        assert solve.iterate_count is not None
+        step, _ = _walk_back(solve.iterates, solve.iterate_count, model.value_at)
+        # Negative curvature can stop CG before it has found any way down.
+        is_stuck = trees.dot(descent, step) <= 0
+        fallback = trees.scale(1 / jnp.where(model.damping > 0, model.damping, 1), descent)
+        step, memory = trees.select(is_stuck, (fallback, fallback), (step, solve.solution))
+        return Proposal(step, model.operator.gram([step])[0, 0], memory, solve)
+
+
+@dataclasses.dataclass(frozen=True)
+class LastIterate:
+    """Stands in for a step rule that is switched off."""
+
+    def propose(self, model: LocalModel, memory: PyTree, stopping_rule: StoppingRule) -> Proposal:
+        descent = trees.scale(-1, model.gradient)
+        solve = conjugate_gradient(
+            model.operator, descent, preconditioner=model.inverse, stopping_rule=stopping_rule
+        )
+        curvature = trees.dot(solve.solution, trees.subtract(descent, solve.residual))
+        return Proposal(solve.solution, curvature, memory, solve)
+
+
+def cg_backtracking(
+    iterates: PyTree, objective_fn: Callable[[PyTree], Array], params: PyTree
+) -> tuple[PyTree, Array]:
+    """Walk back from the last CG iterate for as long as the objective improves (Martens, 2010).
+
+    It evaluates `objective_fn(params + iterate)` once for each iterate visited. The result is the
+    first local minimum from the end, not always the best of all. NaN counts as infinitely bad.
+
+    Args:
+        iterates: Steps stacked on a leading axis: a pytree like `params`, or one matrix whose rows
+            are in `ravel_pytree` order.
+        objective_fn: `params -> scalar`.
+        params: The point from which the steps start.
+
+    Returns:
+        The step, in the form of one of `iterates`, and the objective after it.
+    """
+    params = checked_params(params)
+    iterates = jax.tree.map(jnp.asarray, iterates)
+    counts = {len(leaf) if leaf.ndim else 0 for leaf in jax.tree.leaves(iterates)}
+    if len(counts) != 1 or 0 in counts:
+        raise ValueError("iterates must hold one or more steps, stacked on a common leading axis.")
+
+    def value_at(step: PyTree) -> Array:
+        if is_flat(step, params) and step.size == trees.size(params):
+            step = trees.unflatten(step, params)
+        moved = trees.add(params, checked_like("iterates[i]", step, params))
+        return objective_fn(trees.cast_like(moved, params))
+
+    return _walk_back(iterates, jnp.asarray(counts.pop()), value_at)
+
+
+def _walk_back(
+    iterates: PyTree, count: Array, value_at: Callable[[PyTree], Array]
+) -> tuple[PyTree, Array]:
+    def iterate(index: Array) -> PyTree:
+        return jax.tree.map(lambda stack: stack[index], iterates)
+
+    def look_back(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        best, best_value, _ = carry
+        value = value_at(iterate(best - 1))
+        improves = (value < best_value) | ~(best_value < jnp.inf)
+        return best - improves.astype(best.dtype), jnp.where(improves, value, best_value), improves
+
+    last = count - 1
+    start = last, value_at(iterate(last)), jnp.array(True)
+    best, value, _ = lax.while_loop(lambda carry: carry[2] & (carry[0] > 0), look_back, start)
+    return iterate(best), value
+
+
+def _solve_small(matrix: Array, right_side: Array, epsilon: float) -> Array:
+    """Apply |matrix|⁻¹, leaving out vectors that are zero or depend on the others."""
+    diagonal = jnp.abs(jnp.diag(matrix))
+    scales = jnp.where(diagonal == 0, 0, lax.rsqrt(diagonal))
+    values, vectors = jnp.linalg.eigh(scales[:, None] * matrix * scales[None, :])
+    inverses = jnp.where(jnp.abs(values) > epsilon**0.5, 1 / jnp.abs(values), 0)
+    return scales * (vectors @ (inverses * ((scales * right_side) @ vectors)))
