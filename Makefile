@@ -1,0 +1,50 @@
+# Each target installs what it needs into a virtual environment of its own, under .venvs/.
+#
+#   make demo                  train an autoencoder with hessian_free, and with Adam beside it
+#   make test [ARGS="-k cg"]   run the tests
+#   make lint                  run ruff and mypy
+#   make bench DATA=folder     race the peers; see benchmarks/README.md
+#   make docs                  build the manual into site/
+#
+# PYTHON=python3.13 chooses another interpreter.
+
+PYTHON ?= python3
+VENVS := .venvs/$(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
+
+.PHONY: demo test lint bench docs
+
+# LAPACK's threads would otherwise compete with XLA's.
+demo: $(VENVS)/examples/installed
+	OPENBLAS_NUM_THREADS=1 $(<D)/bin/python examples/autoencoder.py $(ARGS)
+
+test: $(VENVS)/test/installed
+	$(<D)/bin/python -m pytest -n 2 $(ARGS)
+
+lint: $(VENVS)/lint/installed
+	$(<D)/bin/ruff check .
+	$(<D)/bin/ruff format --check .
+	$(<D)/bin/mypy
+
+# The races end by running `python -m benchmarks.nist`.
+bench: $(VENVS)/bench/installed $(VENVS)/kfac/installed
+	$(<D)/bin/python -m benchmarks --data "$(DATA)" --kfac-python $(VENVS)/kfac/bin/python $(ARGS)
+
+ifneq ($(filter bench,$(MAKECMDGOALS)),)
+ifndef DATA
+$(error make bench needs DATA=folder, which holds mnist.npz and nist/. See benchmarks/README.md)
+endif
+endif
+
+docs: $(VENVS)/docs/installed
+	$(<D)/bin/mkdocs build --strict
+
+# An environment is named for its extra in pyproject.toml.
+$(VENVS)/%/installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	touch $@
+
+$(VENVS)/kfac/installed: benchmarks/requirements-kfac.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --requirement $<
+	touch $@
