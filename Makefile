@@ -1,7 +1,7 @@
 # Each target installs what it needs into a virtual environment of its own, under .venvs/.
 #
 #   make demo                  train an autoencoder with hessian_free, and with Adam beside it
-#   make test [ARGS="-k cg"]   run the tests
+#   make test                  run the tests; with ARGS="-m slow", further combinations of options
 #   make lint                  run ruff and mypy
 #   make bench DATA=folder     race the peers; see benchmarks/README.md
 #   make docs                  build the manual into site/
@@ -17,8 +17,9 @@ VENVS := .venvs/$(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_in
 demo: $(VENVS)/examples/installed
 	OPENBLAS_NUM_THREADS=1 $(<D)/bin/python examples/autoencoder.py $(ARGS)
 
+# The tests of a file share compiled functions, so a file stays in one process.
 test: $(VENVS)/test/installed
-	$(<D)/bin/python -m pytest -n 2 $(ARGS)
+	$(<D)/bin/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 lint: $(VENVS)/lint/installed
 	$(<D)/bin/ruff check .
