@@ -30,7 +30,9 @@ def main() -> None:
     chosen = (settings.best(args.task, args.contestant) if listed else {}) | dict(args.set)
     with Worker(args.task, args.contestant, args.data, args.kfac_python) as worker:
         facts = worker.start(args.seed, chosen, args.seconds)
-        print(f"{settings.describe(chosen)}; compiled in {facts['compile_seconds']:.1f} s")
+        print(
+            f"{settings.describe(chosen)}; compiled in {facts['compile_seconds']:.1f} s", flush=True
+        )
         for progress in checkpoints(facts["budget"]):
             point = worker.advance(progress)
             print("  ".join(f"{name} {value:<9.5g}" for name, value in point.items()), flush=True)

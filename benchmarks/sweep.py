@@ -33,7 +33,7 @@ def untried(task: str, contestant: str, axes: Collection[str] = AXES) -> list[Se
     start, best = settings.start(task, contestant), settings.best(task, contestant)
     if not start:
         return []
-    candidates = [best]
+    candidates = [start]
     for axis in (axis for axis in start if axis in axes):
         values = CHOICES.get(axis) or _neighbours(best[axis], start[axis], FACTORS[axis])
         candidates += [best | {axis: value} for value in values if value != best[axis]]

@@ -1,6 +1,7 @@
 """K-FAC from kfac-jax, which adapts its own damping, rate and momentum."""
 
 import itertools
+import warnings
 
 import jax
 import kfac_jax
@@ -10,6 +11,9 @@ from benchmarks.contestants.stepper import Carry, Stepper, one_by_one
 from benchmarks.tasks.task import PyTree, Source, Task
 
 _BURN_IN_STEPS = 5
+
+# kfac-jax donates the batch, for which XLA has no use.
+warnings.filterwarnings("ignore", "Some donated buffers were not usable")
 
 
 def kfac(task: Task, batch_size: int, damping: float, inverse_period: int) -> Stepper:
