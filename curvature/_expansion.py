@@ -1,5 +1,6 @@
 """A problem expanded about its parameters: the model to first order, the loss to second."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from jax import Array
 
 from curvature import _trees as trees
 from curvature._linearize import LinearMap, linearize, pullback
-from curvature._probes import random_signs
+from curvature._probes import ExampleAxes, example_axes, random_signs
 from curvature._problem import Outputs, Problem
 from curvature._split import Part
 from curvature._trees import PyTree
@@ -47,8 +48,15 @@ class Expansion:
         self.problem = problem
         self.split = split = problem.split
         self._held = self._linearize(split.whole()) if split.microbatch_size is None else None
-        total, self.weight = self.sum(lambda piece: (piece.total, piece.weight))
+        if self._held is None:
+            total, self.weight = problem.total_and_weight(problem.params)
+        else:
+            total, self.weight = self.sum(lambda piece: (piece.total, piece.weight))
         self.value = total / self.weight
+
+    @functools.cached_property
+    def example_axes(self) -> ExampleAxes:
+        return example_axes(self.problem, None if self._held is None else self._held.outputs)
 
     def expand(self, part: Part) -> ExpandedPart:
         return self._linearize(part) if self._held is None else self._held
@@ -84,20 +92,32 @@ class Expansion:
         diag(H) on average, and H ⪯ 2 diag(H), which is close enough to precondition with.
         """
         probe_key, sign_key = jax.random.split(key)
+        axes = self.example_axes
+
+        def respond(piece: ExpandedPart) -> Outputs:
+            return piece.loss_hessian(random_signs(probe_key, piece.outputs, piece.part, axes=axes))
+
+        def respond_on_shared(piece: ExpandedPart) -> dict[int, Array]:
+            return {i: response for i, response in enumerate(respond(piece)) if axes[i] is None}
+
+        # An output that all examples share has one entry of D, to which every part contributes.
+        shared = self.sum(respond_on_shared) if self.split.is_divided and None in axes else {}
 
         def sample_of_part(piece: ExpandedPart) -> PyTree:
-            probes = random_signs(probe_key, piece.outputs, piece.part)
-            signs = random_signs(sign_key, piece.outputs, piece.part)
-            responses = zip(piece.loss_hessian(probes), signs, strict=True)
-            return piece.pull([jnp.sqrt(jnp.abs(response)) * sign for response, sign in responses])
+            responses = respond(piece)
+            for index, response in shared.items():
+                responses[index] = jnp.where(piece.part.is_first, response, 0)
+            signs = random_signs(sign_key, piece.outputs, piece.part, axes=axes)
+            return piece.pull(jax.tree.map(lambda d, s: jnp.sqrt(jnp.abs(d)) * s, responses, signs))
 
         return trees.scale(jax.lax.rsqrt(self.weight), self.sum(sample_of_part))
 
     def gradient_sample(self, key: Array) -> PyTree:
         """Return a vector whose covariance is the mean outer product of per-example gradients."""
+        axes = self.example_axes
 
         def sample_of_part(piece: ExpandedPart) -> PyTree:
-            signs = random_signs(key, piece.outputs, piece.part, per_example=True)
+            signs = random_signs(key, piece.outputs, piece.part, axes=axes, per_example=True)
             return piece.pull(jax.tree.map(jnp.multiply, signs, piece.loss_gradient))
 
         return trees.scale(jax.lax.rsqrt(self.weight), self.sum(sample_of_part))

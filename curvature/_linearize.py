@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from curvature import _sharding as sharding
 from curvature import _trees as trees
 from curvature._trees import PyTree
 
@@ -34,7 +35,7 @@ def pullback(
             "traced bounds), which has no reverse-mode derivative. Use lax.scan with a fixed "
             "number of steps, or give the loop a jax.custom_vjp rule."
         ) from error
-    return value, lambda cotangent: pull(cotangent)[0], aux
+    return value, lambda cotangent: pull(sharding.like(cotangent, value))[0], aux
 
 
 def linearize(fn: Callable[[PyTree], tuple[PyTree, Any]], point: PyTree) -> Linearization:

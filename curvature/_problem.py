@@ -67,12 +67,16 @@ class Problem:
         self._loss = loss
         self._keywords = {} if context is None else {"context": context}
         self._reduction = reduction
+        if batch is None:
+            _check_needs_no_batch(forward_fn, self._keywords)
 
     def forward(self, params: PyTree, batch: PyTree) -> tuple[Outputs, Rebuild]:
         """Run the model. The second result restores the pytree that `forward_fn` returned."""
         params = trees.cast_like(trees.from_real(params, self.like), self.like)
         arguments = (params,) if batch is None else (params, batch)
-        leaves, structure = jax.tree.flatten(self._forward_fn(*arguments, **self._keywords))
+        # Stateful containers, such as Equinox's State, change when used. Each call gets its own.
+        keywords = jax.tree.map(lambda leaf: leaf, self._keywords)
+        leaves, structure = jax.tree.flatten(self._forward_fn(*arguments, **keywords))
         inexact = [leaf for leaf in leaves if is_inexact(leaf)]
         if not trees.size(inexact):
             raise ValueError(
@@ -95,27 +99,46 @@ class Problem:
         """Return a part's (total, weight). The weights of a summed loss add up to one."""
         result = self._loss(outputs, anchor, part)
         if isinstance(result, tuple | list) and len(result) == 2:
-            total = _checked_scalar(result[0], "a total of ")
+            total = trees.widen(_checked_scalar(result[0], "a total of "))
             weight = _checked_scalar(result[1], "a weight of ")
         elif self._reduction == "sum":
-            total = _checked_scalar(result, "")
-            share = 1 if self.split.microbatch_size is None else part.size / self.split.size
-            weight = jnp.asarray(share / self.split.devices, total.dtype)
+            # Equal shares would add up to one only within rounding.
+            total, weight = trees.widen(_checked_scalar(result, "")), jnp.asarray(part.is_first)
         else:
             counts = example_counts(outputs if part.batch is None else part.batch)
             count = max(counts.values(), default=1)
-            total, weight = count * _checked_scalar(result, ""), jnp.asarray(count)
+            total, weight = count * trees.widen(_checked_scalar(result, "")), jnp.asarray(count)
+        self.split.check_covers(total, self.params)
         return self.split.varying((total, weight.astype(total.dtype)))
 
     def value(self, params: PyTree) -> Array:
         """Return the loss on the whole batch, by a forward pass alone."""
+        total, weight = self.total_and_weight(params)
+        return total / weight
+
+    def total_and_weight(self, params: PyTree) -> tuple[Array, Array]:
+        """Return the numerator and the denominator of `value`."""
 
         def evaluate(part: Part) -> tuple[Array, Array]:
             outputs, rebuild = self.forward(self.split.varying(params), part.batch)
             return self.loss(rebuild(outputs), rebuild(outputs), part)
 
-        total, weight = self.split.sum(evaluate)
-        return total / weight
+        return self.split.sum(evaluate)
+
+
+def _check_needs_no_batch(forward_fn: Callable[..., PyTree], keywords: dict[str, Any]) -> None:
+    try:
+        signature = inspect.signature(forward_fn)
+    except (TypeError, ValueError):
+        return
+    try:
+        signature.bind(None, **keywords)
+    except TypeError as error:
+        raise TypeError(
+            f"forward_fn cannot be called with params alone ({error}). Pass batch=, and context= "
+            "if it takes one. Flax's TrainState.apply_gradients forwards neither: call tx.update "
+            "yourself."
+        ) from error
 
 
 def _checked_scalar(value: Any, role: str) -> Array:
@@ -131,4 +154,4 @@ def _checked_scalar(value: Any, role: str) -> Array:
         )
     if trees.is_complex(value):
         raise TypeError("loss_fn returned a complex number. Return a real one, such as abs(z)**2.")
-    return trees.widen(value)
+    return jnp.asarray(value)

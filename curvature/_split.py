@@ -1,6 +1,7 @@
 """The one way to split a batch: over micro-batches, and over the devices of a named axis."""
 
-from collections.abc import Callable, Hashable
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from curvature import _sharding as sharding
 from curvature import _trees as trees
 from curvature._trees import PyTree
 from curvature._validation import checked_count, is_array
@@ -29,17 +31,33 @@ def example_counts(batch: PyTree) -> dict[str, int]:
 
 
 class Part(NamedTuple):
-    """Examples that the model sees together, and their place in the whole batch."""
+    """Examples that the model sees together, and their place in the whole batch.
+
+    They are `runs` equally long runs of neighbours. The first begins at `start`, and each other
+    one `spacing` examples after the one before.
+    """
 
     batch: PyTree
     size: int
     start: Array | int
+    runs: int = 1
+    spacing: int = 0
+
+    @property
+    def is_first(self) -> Array | bool:
+        """True for just one of all the parts on all devices."""
+        return self.start == 0
 
     def row_indices(self, rows: int) -> Array:
         """Number the rows of an output so that a row's number does not depend on the split."""
-        # An output that does not grow with the batch gets numbers that no other part has.
-        stride = rows // self.size if rows % self.size == 0 else rows
-        return self.start * stride + jnp.arange(rows, dtype=jnp.int32)
+        row = jnp.arange(rows, dtype=jnp.int32)
+        if rows % self.size:
+            # These rows belong to no example, so all that matters is that the parts differ.
+            return self.start * rows + row
+        per_example, per_run = rows // self.size, max(rows // self.runs, 1)
+        if self.runs > 1:
+            row = row // per_run * (self.spacing * per_example) + row % per_run
+        return self.start * per_example + row
 
 
 class Split:
@@ -51,6 +69,7 @@ class Split:
         if axis_name is not None:
             self.axes = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
         self.devices = _count_devices(self.axes)
+        self._tracked_axes = [a for a in self.axes if a in _varying_axes(lax.axis_index(a))]
         counts = example_counts(self.batch)
         if counts and not any(counts.values()):
             raise ValueError(
@@ -62,6 +81,10 @@ class Split:
             microbatch_size = checked_count("microbatch_size", microbatch_size)
             _check_splittable(counts)
             self.microbatch_size = microbatch_size if microbatch_size < self.size else None
+
+    @property
+    def is_divided(self) -> bool:
+        return self.devices > 1 or self.microbatch_size is not None
 
     def whole(self) -> Part:
         """Return this device's examples as one part."""
@@ -98,51 +121,111 @@ class Split:
         Under `shard_map(check_vma=True)` a transpose sums over devices whatever is not so marked,
         and our own sum would then count it again.
         """
-        tracked = [axis for axis in self.axes if axis in _varying_axes(lax.axis_index(axis))]
+        return jax.tree.map(lambda leaf: _marked_varying(leaf, self._tracked_axes), tree)
 
-        def mark(leaf: Array) -> Array:
-            missing = tuple(axis for axis in tracked if axis not in _varying_axes(leaf))
-            return lax.pcast(leaf, missing, to="varying") if missing else leaf
-
-        return jax.tree.map(mark, tree)
+    def check_covers(self, loss: Array, params: PyTree) -> None:
+        """Refuse a loss that differs along an axis over which JAX, not we, would sum."""
+        unnamed = _varying_axes(loss).difference(
+            self.axes, *map(_varying_axes, jax.tree.leaves(params))
+        )
+        if unnamed:
+            axes = (*self.axes, *sorted(unnamed, key=str))
+            raise ValueError(
+                "The loss differs between the devices of a shard_map axis that axis_name leaves "
+                "out, so the result would be too large by their number. Pass "
+                f"axis_name={axes[0] if len(axes) == 1 else axes!r}."
+            )
 
     def _device(self) -> Array | int:
         return lax.axis_index(self.axes) if self.axes else 0
 
     def _visit(self, fn: Callable[[Part], tuple[PyTree, PyTree]]) -> tuple[PyTree, PyTree]:
         """Sum the first result of `fn` and join the second, over this device's parts."""
-        whole, size = self.whole(), self.microbatch_size
-        if size is None:
+        whole = self.whole()
+        if self.microbatch_size is None:
             return fn(whole)
+        runs = _count_runs(self.batch, self.size, self.microbatch_size)
+        spacing, length = self.size // runs, max(self.microbatch_size // runs, 1)
 
         def visit(start: Array | int, length: int) -> tuple[PyTree, PyTree]:
-            # Slicing in the loop, where reshaping would copy, keeps memory free of the batch size.
-            batch = jax.tree.map(lambda leaf: _slice(leaf, start, length), self.batch)
-            return self.varying(fn(Part(batch, length, whole.start + start)))
+            # Slicing in the loop, where stacking would copy, keeps memory free of the batch size.
+            batch = jax.tree.map(lambda leaf: _slice(leaf, start, length, runs), self.batch)
+            return self.varying(fn(Part(batch, runs * length, whole.start + start, runs, spacing)))
+
+        # With jit, the trace that gives the shapes serves the loop too. Unless it is inlined, an
+        # eager call compiles the batch into the program as a constant.
+        visit_full = jax.jit(lambda start: visit(start, length), inline=True)
 
         def accumulate(total: PyTree, start: Array) -> tuple[PyTree, PyTree]:
-            term, rows = visit(start, size)
+            term, rows = visit_full(start)
             return trees.add(total, term), rows
 
-        remainder = self.size % size
-        starts = jnp.arange(0, self.size - remainder, size, dtype=jnp.int32)
-        zero = trees.zeros_like(jax.eval_shape(lambda: visit(starts[0], size)[0]))
-        total, stacks = lax.scan(accumulate, self.varying(zero), starts)
-        rows = jax.tree.map(lambda stack: stack.reshape(-1, *stack.shape[2:]), stacks)
+        remainder = spacing % length
+        starts = jnp.arange(0, spacing - remainder, length, dtype=jnp.int32)
+        zero = jax.tree.map(_zeros_of_type, visit_full.trace(starts[0]).out_avals[0])
+        total, stacks = lax.scan(accumulate, zero, starts)
+        stacks = [stacks]
         if remainder:
-            term, last_rows = visit(self.size - remainder, remainder)
+            term, last_rows = visit(spacing - remainder, remainder)
             total = trees.add(total, term)
-            rows = jax.tree.map(lambda *both: jnp.concatenate(both), rows, last_rows)
-        return total, rows
+            stacks.append(jax.tree.map(lambda rows: rows[None], last_rows))
+        return total, jax.tree.map(lambda *stacks: _join(stacks, runs), *stacks)
+
+
+def _count_runs(batch: PyTree, size: int, microbatch_size: int) -> int:
+    """Return from how many equal blocks of the batch a micro-batch draws.
+
+    Under jit with a sharded batch, neighbours lie on one device. A micro-batch of neighbours would
+    make XLA gather the batch, so it takes a run from each device's block instead.
+    """
+    leaves = [leaf for leaf in jax.tree.leaves(batch) if has_examples(leaf)]
+    explicit = math.lcm(*(sharding.shard_count(leaf, 0) for leaf in leaves))
+    auto = math.gcd(size // explicit, max(map(sharding.auto_device_count, leaves)))
+    fitting = (n for n in range(2, auto + 1) if auto % n == 0 and explicit * n <= microbatch_size)
+    return explicit * max(fitting, default=1)
+
+
+def _slice(leaf: Any, start: Array | int, length: int, runs: int) -> Any:
+    if not has_examples(leaf):
+        return leaf
+    if runs == 1:
+        return lax.dynamic_slice_in_dim(leaf, start, length)
+
+    def from_each_block(leaf: Array, start: Array) -> Array:
+        blocks = leaf.reshape(runs, len(leaf) // runs, *leaf.shape[1:])
+        taken = lax.dynamic_slice_in_dim(blocks, start, length, axis=1)
+        return taken.reshape(runs * length, *leaf.shape[1:])
+
+    return sharding.automatic(from_each_block, leaf, start, like=leaf)
+
+
+def _join(stacks: Sequence[Array], runs: int) -> Array:
+    """Put rows that are stacked by part back into the order of the batch."""
+    if any(stack.shape[1] % runs for stack in stacks):
+        runs = 1
+    blocks = [
+        stack.reshape(len(stack), runs, stack.shape[1] // runs, *stack.shape[2:])
+        for stack in sharding.replicated(stacks)
+    ]
+    by_run = [lax.collapse(block.swapaxes(0, 1), 1, 3) for block in blocks]
+    return lax.collapse(jnp.concatenate(by_run, axis=1), 0, 2)
+
+
+def _zeros_of_type(aval: jax.core.ShapedArray) -> Array:
+    """Return zeros with the sharding and the varying axes that a loop carry must keep."""
+    model = jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=aval.sharding)
+    zeros = sharding.like(jnp.zeros(aval.shape, aval.dtype), model)
+    return _marked_varying(zeros, aval.manual_axis_type.varying)
+
+
+def _marked_varying(leaf: Array, axes: Iterable[Hashable]) -> Array:
+    missing = tuple(axis for axis in axes if axis not in _varying_axes(leaf))
+    return lax.pcast(leaf, missing, to="varying") if missing else leaf
 
 
 def _as_jax_array(leaf: Any) -> Any:
     is_numeric = isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "OSU"
     return jnp.asarray(leaf) if is_numeric else leaf
-
-
-def _slice(leaf: Any, start: Array | int, length: int) -> Any:
-    return lax.dynamic_slice_in_dim(leaf, start, length) if has_examples(leaf) else leaf
 
 
 def _varying_axes(value: Array) -> frozenset[Hashable]:

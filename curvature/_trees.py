@@ -11,6 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from curvature import _sharding as sharding
+
 PyTree = Any
 
 
@@ -74,6 +76,7 @@ def combine(coefficients: Array, trees: Sequence[PyTree]) -> PyTree:
 
 
 def select(condition: ArrayLike, if_true: PyTree, if_false: PyTree) -> PyTree:
+    if_false = sharding.like(if_false, if_true)
     return jax.tree.map(functools.partial(jnp.where, condition), if_true, if_false)
 
 
@@ -133,8 +136,8 @@ def from_real(tree: PyTree, like: PyTree) -> PyTree:
 
 
 def flatten(tree: PyTree) -> Array:
-    """Return one vector in `ravel_pytree` order."""
-    leaves = jax.tree.leaves(tree)
+    """Return one vector in `ravel_pytree` order, which every device holds whole."""
+    leaves = jax.tree.leaves(sharding.replicated(tree))
     with jax.numpy_dtype_promotion("standard"):
         return jnp.concatenate([jnp.ravel(leaf) for leaf in leaves])
 
@@ -142,11 +145,11 @@ def flatten(tree: PyTree) -> Array:
 def unflatten(vector: Array, like: PyTree) -> PyTree:
     """Undo `flatten`, into the widened dtypes of `like`. Unlike `ravel_pytree`, take any dtype."""
     models, structure = jax.tree.flatten(like)
-    pieces = jax.lax.split(vector, [size(model) for model in models])
+    pieces = jax.lax.split(sharding.replicated(vector), [size(model) for model in models])
     leaves = [
         (piece if is_complex(model) else piece.real)
         .astype(widened_dtype(model))
         .reshape(jnp.shape(model))
         for piece, model in zip(pieces, models, strict=True)
     ]
-    return structure.unflatten(leaves)
+    return structure.unflatten(sharding.like(leaves, models))

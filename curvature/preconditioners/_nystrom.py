@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from curvature import _sharding as sharding
 from curvature import _trees as trees
 from curvature._operator import PRODUCTS_AT_ONCE, Operator
 from curvature._trees import PyTree
@@ -39,16 +40,19 @@ class Nystrom(Stateless):
         def rescale(vector: PyTree) -> PyTree:
             return jax.tree.map(trees.scale, scales, vector)
 
-        def product(probe: PyTree) -> PyTree:
-            return rescale(trees.to_real(operator._matvec(trees.from_real(rescale(probe), like))))
+        def probe_and_product(key: Array) -> tuple[PyTree, PyTree]:
+            probe = sharding.automatic(_gaussian_like, key, params, like=params)
+            product = operator._matvec(trees.from_real(rescale(probe), like))
+            return probe, rescale(trees.to_real(product))
 
-        probes = _gaussian_probes(params, rank)
-        sketch = lax.map(product, probes, batch_size=min(rank, PRODUCTS_AT_ONCE))
+        # The implementation is named, so that a run does not depend on jax.config.
+        keys = jax.random.split(jax.random.key(0, impl="threefry2x32"), rank)
+        probes, sketch = lax.map(probe_and_product, keys, batch_size=_even_batch_size(rank))
         # With Y = GΩ the approximation is Y(ΩᵀY)⁺Yᵀ. Y is brought near 1 before it is squared.
         unit = trees.magnitude(sketch)
         sketch = trees.scale(1 / unit, sketch)
-        root, _ = _whiten(sketch, _cross(probes, sketch))
-        basis, values = _whiten(root, _cross(root, root))
+        root, _ = _whiten(sketch, sharding.automatic(_cross, probes, sketch))
+        basis, values = _whiten(root, sharding.automatic(_cross, root, root))
         values = unit * values
         rest = jnp.maximum(values[0] + shift, 16 * trees.epsilon(params) * values[-1])
         rest = jnp.where(rest == 0, 1, rest)
@@ -62,12 +66,17 @@ class Nystrom(Stateless):
         return Inverse(on_vectors_of(operator, apply), iterations=max(20, rank // 2))
 
 
-def _gaussian_probes(params: PyTree, count: int) -> PyTree:
+def _even_batch_size(count: int) -> int:
+    """Return how many products to run side by side. A remainder would compile the model again."""
+    return max(size for size in range(1, PRODUCTS_AT_ONCE + 1) if count % size == 0)
+
+
+def _gaussian_like(key: Array, params: PyTree) -> PyTree:
     leaves, structure = jax.tree.flatten(params)
-    keys = jax.random.split(jax.random.key(0), len(leaves))
+    # Adding 0·leaf tells XLA to shard the probe as the leaf is, where zeros_like would not.
     return structure.unflatten(
-        jnp.zeros_like(leaf)[None] + jax.random.normal(key, (count, *leaf.shape), leaf.dtype)
-        for key, leaf in zip(keys, leaves, strict=True)
+        0 * leaf + jax.random.normal(leaf_key, leaf.shape, leaf.dtype)
+        for leaf_key, leaf in zip(jax.random.split(key, len(leaves)), leaves, strict=True)
     )
 
 

@@ -1,0 +1,110 @@
+"""Explicit mesh axes, under which a sharding is part of an array's type.
+
+JAX then refuses to guess where the result of a contraction or a reshape should lie. These helpers
+tell it. Without Explicit axes they add nothing to the program.
+"""
+
+import math
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+from jax import Array, lax
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+PyTree = Any
+
+
+def like(tree: PyTree, models: PyTree) -> PyTree:
+    """Shard each leaf as the same leaf of `models` is."""
+
+    def place(leaf: Array, model: Any) -> Array:
+        if _explicit_mesh(model) is None:
+            return replicated(leaf)
+        if _axis_names(leaf) == _axis_names(model):
+            return leaf
+        return jax.sharding.reshard(leaf, _sharding(model))
+
+    return jax.tree.map(place, tree, models)
+
+
+def replicated(tree: PyTree) -> PyTree:
+    """Give every device the whole of each leaf."""
+
+    def gather(leaf: Array) -> Array:
+        if not any(_axis_names(leaf)):
+            return leaf
+        return jax.sharding.reshard(leaf, NamedSharding(_sharding(leaf).mesh, PartitionSpec()))
+
+    return jax.tree.map(gather, tree)
+
+
+def automatic(fn: Callable[..., PyTree], *args: PyTree, like: PyTree = None) -> PyTree:
+    """Return `fn(*args)`, sharded as `like` or else replicated, and leave the rest to XLA.
+
+    `fn` must get its arrays as arguments, and must not call the user's functions, which may name
+    Explicit axes.
+    """
+    mesh = _explicit_mesh((args, like))
+    if mesh is None:
+        return fn(*args)
+    whole = NamedSharding(mesh, PartitionSpec())
+    result = jax.tree.map(lambda leaf: NamedSharding(mesh, jax.typeof(leaf).sharding.spec), like)
+    partitioned = jax.sharding.auto_axes(
+        fn, axes=mesh.explicit_axes, out_sharding=whole if like is None else result
+    )
+    # Outside of jit and of jax.set_mesh, only the arguments can tell which devices the mesh has.
+    return jax.jit(lambda args, _: partitioned(*args), keep_unused=True)(args, like)
+
+
+def along(
+    axis: int, fn: Callable[..., Array], array: Array, *args: PyTree, like: Array | None = None
+) -> Array:
+    """Like `automatic`, for a function that mixes the entries of `array` along one axis.
+
+    If that axis is sharded, an all-to-all moves its sharding to the longest other axis first. Left
+    to itself, XLA would give every device the whole array.
+    """
+    names = _axis_names(array)
+    if not names[axis] or array.ndim == 1:
+        return automatic(fn, array, *args, like=like)
+    others = (other for other in range(array.ndim) if other != axis)
+    longest = max(others, key=lambda other: array.shape[other] // shard_count(array, other))
+    names[longest], names[axis] = names[longest] + names[axis], ()
+
+    def on_whole_axis(array: Array, *args: PyTree) -> Array:
+        moved = PartitionSpec(*(group or None for group in names))
+        result = fn(lax.with_sharding_constraint(array, moved), *args)
+        return result if like is None else lax.with_sharding_constraint(result, moved)
+
+    return automatic(on_whole_axis, array, *args, like=like)
+
+
+def shard_count(array: Array, axis: int) -> int:
+    """Return into how many pieces Explicit axes cut one axis of an array."""
+    sizes = jax.typeof(array).sharding.mesh.shape
+    return math.prod(sizes[name] for name in _axis_names(array)[axis])
+
+
+def auto_device_count(array: Array) -> int:
+    """Return over how many devices Auto axes may shard an array, which its type does not show."""
+    mesh = jax.typeof(array).sharding.mesh
+    mesh = jax.sharding.get_abstract_mesh() if mesh.empty else mesh
+    return math.prod(mesh.shape[name] for name in mesh.auto_axes)
+
+
+def _axis_names(array: Any) -> list[tuple[Hashable, ...]]:
+    """Return the Explicit axes over which each axis of an array is sharded."""
+    partitions = jax.typeof(array).sharding.spec.partitions
+    return [() if p is None else p if isinstance(p, tuple) else (p,) for p in partitions]
+
+
+def _explicit_mesh(tree: PyTree) -> AbstractMesh | None:
+    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(tree))
+    return next((mesh for mesh in meshes if mesh.explicit_axes), None)
+
+
+def _sharding(array: Any) -> NamedSharding:
+    """Return the sharding with its devices, where they are known."""
+    is_concrete = isinstance(array, Array) and not isinstance(array, jax.core.Tracer)
+    return array.sharding if is_concrete else jax.typeof(array).sharding
