@@ -3,21 +3,28 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from curvature import _trees as trees
+from curvature._convolutions import with_fast_convolutions
+from curvature._dataset import BatchTerms, Dataset, DatasetOperator
 from curvature._expansion import Expansion, gradient_of_total
 from curvature._linearize import LinearMap, pullback
 from curvature._operator import Operator
-from curvature._problem import Problem, Reduction, anchored
+from curvature._outer_products import empirical_fisher_loss, sampled_fisher_loss
+from curvature._problem import AnchoredLoss, Problem, Reduction, anchored
 from curvature._split import AxisName, Part
 from curvature._trees import PyTree
 from curvature.likelihoods import Likelihood, _divergence_loss
 
 
 def _on_user_form(matvec: LinearMap, like: PyTree) -> LinearMap:
-    return lambda vector: trees.from_real(matvec(trees.to_real(vector)), like)
+    def product(vector: PyTree) -> PyTree:
+        return trees.from_real(with_fast_convolutions(lambda: matvec(trees.to_real(vector))), like)
+
+    return product
 
 
 class GaussNewtonOperator(Operator):
@@ -25,6 +32,9 @@ class GaussNewtonOperator(Operator):
 
     def __init__(self, problem: Problem) -> None:
         self._held = Expansion(problem)
+        self._weight = self._held.weight
+        # A batch that is all padding has the loss 0 / 0.
+        self._total = jnp.where(self._weight == 0, 0, self._held.value * self._weight)
         super().__init__(_on_user_form(self._held.product, problem.like), like=problem.like)
 
     def _unshifted_gram(self, vectors: Sequence[PyTree]) -> Array:
@@ -41,30 +51,69 @@ class HessianOperator(Operator):
         self._problem = problem
         split = problem.split
         held = self._linearize(split.whole()) if split.microbatch_size is None else None
-        weight = split.sum(lambda part: (held or self._linearize(part))[1])
+        self._total, self._weight = (
+            problem.total_and_weight(problem.params)
+            if held is None
+            else split.sum_over_devices(held[1])
+        )
 
         def matvec(vector: PyTree) -> PyTree:
             vector = split.varying(vector)
             total = split.sum(lambda part: (held or self._linearize(part))[0](vector))
-            return trees.scale(1 / weight, total)
+            return trees.scale(1 / self._weight, total)
 
         super().__init__(_on_user_form(matvec, problem.like), like=problem.like)
 
-    def _linearize(self, part: Part) -> tuple[LinearMap, Array]:
+    def _linearize(self, part: Part) -> tuple[LinearMap, tuple[Array, Array]]:
         problem = self._problem
 
         def part_loss(params: PyTree) -> tuple[Array, Array]:
             outputs, rebuild = problem.forward(params, part.batch)
             return problem.loss(rebuild(outputs), None, part)
 
-        _, product, (_, weight) = pullback(
+        _, product, total_and_weight = pullback(
             lambda params: gradient_of_total(part_loss, params),
             problem.split.varying(problem.params),
         )
-        return product, weight
+        return product, total_and_weight
 
     def _expansion(self) -> Expansion:
         return Expansion(self._problem)
+
+
+def _build(
+    kind: type[GaussNewtonOperator | HessianOperator],
+    forward_fn: Callable[..., PyTree],
+    loss: AnchoredLoss,
+    params: PyTree,
+    batch: PyTree,
+    context: Any,
+    damping: ArrayLike,
+    reduction: Reduction,
+    microbatch_size: int | None,
+    axis_name: AxisName,
+) -> Operator:
+    """Return the damped operator of a loss on one batch, or on a `Dataset`."""
+
+    def on_batch(loss: AnchoredLoss, batch: PyTree) -> BatchTerms:
+        problem = Problem(
+            forward_fn,
+            loss,
+            params,
+            batch=batch,
+            context=context,
+            reduction=reduction,
+            microbatch_size=microbatch_size,
+            axis_name=axis_name,
+        )
+        operator = kind(problem)
+        return BatchTerms(operator, operator._total, operator._weight)
+
+    if not isinstance(batch, Dataset):
+        return on_batch(loss, batch).operator.damped(damping)
+    if axis_name is not None:
+        raise ValueError("A Dataset takes no axis_name. Let it yield sharded batches instead.")
+    return DatasetOperator(batch, on_batch, loss, params, reduction).damped(damping)
 
 
 def hessian(
@@ -83,17 +132,8 @@ def hessian(
     `fn(params, batch)` returns a scalar or the pair (total, weight). A product costs about two
     gradients. The matrix may be indefinite. The options are those of `gauss_newton`.
     """
-    problem = Problem(
-        fn,
-        lambda value, anchor, part: value,
-        params,
-        batch=batch,
-        context=context,
-        reduction=reduction,
-        microbatch_size=microbatch_size,
-        axis_name=axis_name,
-    )
-    return HessianOperator(problem).damped(damping)
+    options = batch, context, damping, reduction, microbatch_size, axis_name
+    return _build(HessianOperator, fn, lambda value, anchor, part: value, params, *options)
 
 
 def gauss_newton(
@@ -120,7 +160,8 @@ def gauss_newton(
         loss_fn: `(outputs, batch) -> scalar`, or the pair `(total, weight)`, which stands for
             total / weight with both summed over the whole batch. The weight is held constant.
         params: Any pytree of real or complex floating-point arrays.
-        batch: Examples along the leading axis. Without it, neither function receives a batch.
+        batch: Examples along the leading axis, or a `Dataset` of such batches. Without it, neither
+            function receives a batch.
         context: What belongs to a step and is not split, such as a dropout key. It is passed as
             the keyword `context` to `forward_fn`, and to a `loss_fn` that names it.
         damping: A multiple of the identity to add.
@@ -129,17 +170,8 @@ def gauss_newton(
             the forward pass, in memory that does not grow with the batch.
         axis_name: The `pmap`, `shard_map` or `vmap` axis, or axes, over which the batch is split.
     """
-    problem = Problem(
-        forward_fn,
-        anchored(loss_fn, context),
-        params,
-        batch=batch,
-        context=context,
-        reduction=reduction,
-        microbatch_size=microbatch_size,
-        axis_name=axis_name,
-    )
-    return GaussNewtonOperator(problem).damped(damping)
+    options = batch, context, damping, reduction, microbatch_size, axis_name
+    return _build(GaussNewtonOperator, forward_fn, anchored(loss_fn, context), params, *options)
 
 
 def fisher(
@@ -160,14 +192,57 @@ def fisher(
     (the sum with `reduction="sum"`) and the sum over the others. Costs, limits and options are
     those of `gauss_newton`.
     """
-    problem = Problem(
-        forward_fn,
-        _divergence_loss(likelihood, reduction),
-        params,
-        batch=batch,
-        context=context,
-        reduction=reduction,
-        microbatch_size=microbatch_size,
-        axis_name=axis_name,
-    )
-    return GaussNewtonOperator(problem).damped(damping)
+    loss = _divergence_loss(likelihood, reduction)
+    options = batch, context, damping, reduction, microbatch_size, axis_name
+    return _build(GaussNewtonOperator, forward_fn, loss, params, *options)
+
+
+def sampled_fisher(
+    forward_fn: Callable[..., PyTree],
+    likelihood: Likelihood,
+    params: PyTree,
+    *,
+    key: Array,
+    num_samples: int = 1,
+    batch: PyTree = None,
+    context: Any = None,
+    damping: ArrayLike = 0.0,
+    reduction: Reduction = "mean",
+    microbatch_size: int | None = None,
+    axis_name: AxisName = None,
+) -> Operator:
+    """Return the mean of ggᵀ, plus damping·I, where g = ∇ log p(y | x) for a y from the model.
+
+    Each example draws `num_samples` targets, which depend on `key` and on its place in the batch.
+    The matrix is scaled as `fisher` is, and differs from it by an error that falls as
+    1/√`num_samples`. A product costs what the exact one does, and the operator holds
+    `num_samples` copies of the outputs. `FromKL` cannot be sampled. The options are those of
+    `gauss_newton`.
+    """
+    loss = sampled_fisher_loss(likelihood, key, num_samples, reduction)
+    options = batch, context, damping, reduction, microbatch_size, axis_name
+    return _build(GaussNewtonOperator, forward_fn, loss, params, *options)
+
+
+def empirical_fisher(
+    forward_fn: Callable[..., PyTree],
+    loss_fn: Callable[..., Any],
+    params: PyTree,
+    *,
+    batch: PyTree = None,
+    context: Any = None,
+    damping: ArrayLike = 0.0,
+    reduction: Reduction = "mean",
+    microbatch_size: int | None = None,
+    axis_name: AxisName = None,
+) -> Operator:
+    """Return the mean of ggᵀ, plus damping·I, where g is the gradient of one example's loss.
+
+    An example's loss is what `loss_fn` would return for it alone. The mean is a sum with
+    `reduction="sum"`; for a `(total, weight)` loss, each example counts with its weight. No
+    per-example gradient is ever formed, and a product costs what `gauss_newton`'s does. Every
+    output needs the examples on its leading axis. The options are those of `gauss_newton`.
+    """
+    loss = empirical_fisher_loss(anchored(loss_fn, context), reduction)
+    options = batch, context, damping, reduction, microbatch_size, axis_name
+    return _build(GaussNewtonOperator, forward_fn, loss, params, *options)

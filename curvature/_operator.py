@@ -1,81 +1,73 @@
 """Symmetric matrices that are known by their products."""
 
+import contextlib
 import copy
+import functools
 from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-import scipy.sparse.linalg
 from jax import Array
 from jax.typing import ArrayLike
 
 from curvature import _trees as trees
 from curvature._expansion import Expansion
+from curvature._linear_operator import (
+    MAX_DENSE_SIZE,
+    PRODUCTS_AT_ONCE,
+    LinearOperator,
+    check_real_scalar,
+    check_summable,
+    is_flat,
+)
 from curvature._linearize import LinearMap
 from curvature._trees import PyTree
-from curvature._validation import check_nonnegative, checked_like, is_array, is_inexact
+from curvature._validation import check_nonnegative, checked_like
 
-MAX_DENSE_SIZE = 16_384
-# Products that run side by side when many are needed; each holds a set of activations.
-PRODUCTS_AT_ONCE = 16
+__all__ = ["MAX_DENSE_SIZE", "PRODUCTS_AT_ONCE", "Operator", "as_symmetric", "is_flat", "loops_for"]
 
 
-def is_flat(vector: PyTree, like: PyTree) -> bool:
-    """Tell whether `vector` is the flat form of a pytree shaped as `like`."""
-    is_vector = is_array(vector) and vector.ndim == 1
-    return is_vector and not (is_array(like) and like.shape == vector.shape)
+class Operator(LinearOperator):
+    """A symmetric `LinearOperator`, plus a diagonal `shift` from damping.
 
-
-class Operator:
-    """A symmetric matrix on pytrees shaped as `like`, plus a diagonal `shift` from damping.
-
-    `A @ v` and `A(v)` take a pytree shaped as `like`, or one flat vector in `ravel_pytree` order,
-    and return the same form. A complex leaf counts as a pair of real ones.
+    `Operator(fn, like=params)` wraps a function v ↦ Av, which the caller knows to be symmetric.
+    Sums, scalings and shifts of operators are operators.
 
     Attributes:
         like: A pytree with the shapes and dtypes of the vectors.
         shift: What damping and weight decay add to the diagonal, as one scalar for each leaf.
     """
 
-    # Without this, NumPy would broadcast over an operator on the right of an array.
-    __array_ufunc__ = None
-
     def __init__(self, matvec: LinearMap, *, like: PyTree) -> None:
-        self.like = like
+        like = jax.tree.map(_as_array, like)
+        super().__init__(matvec, matvec, like=like, result_like=like)
         self.shift = jax.tree.map(lambda _: 0.0, like)
-        self._matvec = matvec
 
-    def __call__(self, v: PyTree) -> PyTree:
-        if is_flat(v, self.like):
-            if v.size != trees.size(self.like):
-                raise ValueError(
-                    f"v has {v.size} entries, but params has {trees.size(self.like)}. Pass a "
-                    "pytree like params, or one flat vector in ravel_pytree order."
-                )
-            if trees.is_complex(v) and not any(map(trees.is_complex, jax.tree.leaves(self.like))):
-                raise TypeError("v is complex, but params is real. Pass v.real and v.imag in turn.")
-            result = trees.flatten(self._apply(trees.unflatten(jnp.asarray(v), self.like)))
-        else:
-            result = self._apply(checked_like("v", v, self.like))
-        return jax.tree.map(_in_dtype_of, result, v)
+    def __add__(self, other: LinearOperator) -> Any:
+        check_summable(self, other)
+        if isinstance(other, Operator):
+            return _Combination([(1, self), (1, other)])
+        return super().__add__(other)
 
-    def __matmul__(self, v: PyTree) -> PyTree:
-        return self(v)
+    def __mul__(self, factor: ArrayLike) -> "Operator":
+        check_real_scalar("The factor of an operator", factor)
+        return _Combination([(factor, self)])
 
     @property
-    def shape(self) -> tuple[int, int]:
-        """The shape of the dense matrix."""
-        size = sum(
-            leaf.size * (2 if trees.is_complex(leaf) else 1) for leaf in jax.tree.leaves(self.like)
-        )
-        return size, size
+    def T(self) -> Self:
+        """The operator itself."""
+        return self
+
+    def shifted(self, amount: ArrayLike) -> Self:
+        """Return A + amount·I, without linearizing again. The amount may be negative."""
+        check_real_scalar("amount", amount)
+        return self._shifted(jax.tree.map(lambda _: amount, self.like))
 
     def damped(self, damping: ArrayLike) -> Self:
         """Return A + damping·I, without linearizing again."""
         check_nonnegative("damping", damping)
-        return self._shifted(jax.tree.map(lambda _: damping, self.like))
+        return self.shifted(damping)
 
     def gram(self, vectors: Sequence[PyTree]) -> Array:
         """Return the small matrix VᵀAV of a few vectors.
@@ -95,42 +87,18 @@ class Operator:
         """
         return trees.from_real(self._expansion().sample(key), self.like)
 
-    def to_dense(self) -> Array:
-        """Return the matrix in `ravel_pytree` order, at one product for each row.
-
-        More than 16,384 rows are refused. A complex entry takes two rows: real, then imaginary.
-        """
-        size = self.shape[0]
-        if size > MAX_DENSE_SIZE:
-            raise ValueError(
-                f"to_dense is limited to {MAX_DENSE_SIZE:,} rows, and this matrix has {size:,}. "
-                "Use products, conjugate_gradient or eigenpairs instead."
-            )
-        dtype = trees.scalar_dtype(self.like)
-        return jax.lax.map(
-            lambda row: self._apply_flat(jax.nn.one_hot(row, size, dtype=dtype)),
-            jnp.arange(size),
-            batch_size=min(size, PRODUCTS_AT_ONCE),
-        ).T
-
-    def as_scipy(self) -> scipy.sparse.linalg.LinearOperator:
-        """Return a SciPy operator on flat vectors, ordered as in `to_dense`."""
-        dtype = trees.scalar_dtype(self.like)
-        product = jax.jit(self._apply_flat)
-
-        def matvec(vector: np.ndarray) -> np.ndarray:
-            return np.array(product(jnp.asarray(vector.ravel(), dtype)))
-
-        return scipy.sparse.linalg.LinearOperator(self.shape, matvec, matvec, dtype=dtype)
+    @property
+    def _like_name(self) -> str:
+        return "params"
 
     def _apply(self, vector: PyTree) -> PyTree:
-        """Multiply a checked, widened pytree."""
-        return trees.add(trees.cast_like(self._matvec(vector), vector), self._times_shift(vector))
+        product = self._unshifted_product(vector)
+        if all(isinstance(shift, float) and shift == 0 for shift in jax.tree.leaves(self.shift)):
+            return product
+        return trees.add(product, self._times_shift(vector))
 
-    def _apply_flat(self, vector: Array) -> Array:
-        """Multiply a real vector ordered as in `to_dense`."""
-        pairs = trees.unflatten(vector, jax.eval_shape(trees.to_real, self.like))
-        return trees.flatten(trees.to_real(self._apply(trees.from_real(pairs, self.like))))
+    def _unshifted_product(self, vector: PyTree) -> PyTree:
+        return checked_like("operator(v)", self._matvec(vector), vector, "v")
 
     def _times_shift(self, vector: PyTree) -> PyTree:
         return jax.tree.map(trees.scale, self.shift, vector)
@@ -147,12 +115,84 @@ class Operator:
         """Return the Gauss-Newton structure that preconditioners are built from."""
         raise TypeError(
             "This operator is known by its products alone, and has no model to sample. Use an "
-            "operator from gauss_newton, fisher or hessian, or the Nystrom preconditioner."
+            "operator from gauss_newton, fisher or hessian on one batch, the Nystrom "
+            "preconditioner, or none."
         )
 
 
-def _in_dtype_of(result: Array, given: Any) -> Array:
-    fits = is_array(given) and is_inexact(given)
-    if fits and trees.is_complex(given) == trees.is_complex(result):
-        return result.astype(jnp.result_type(given))
-    return result
+class _Combination(Operator):
+    """Σ factor·operator. The shifts are summed apart, where preconditioners look for them."""
+
+    def __init__(self, terms: list[tuple[ArrayLike, Operator]]) -> None:
+        def matvec(vector: PyTree) -> PyTree:
+            def product(term: Operator) -> PyTree:
+                return term._unshifted_product(checked_like("v", vector, term.like))
+
+            return _sum([trees.scale(factor, product(term)) for factor, term in terms])
+
+        self._terms = terms
+        super().__init__(matvec, like=terms[0][1].like)
+        self.shift = _sum([_scaled_shift(factor, term) for factor, term in terms])
+        self._built_from(*(term for _, term in terms))
+
+    def sample(self, key: Array) -> PyTree:
+        keys = jax.random.split(key, len(self._terms))
+        samples = [
+            trees.scale(jnp.sqrt(jnp.abs(factor)), term.sample(term_key))
+            for (factor, term), term_key in zip(self._terms, keys, strict=True)
+        ]
+        return _sum(samples)
+
+    def _unshifted_gram(self, vectors: Sequence[PyTree]) -> Array:
+        return _sum([trees.scale(c, term._unshifted_gram(vectors)) for c, term in self._terms])
+
+    def _expansion(self) -> Expansion:
+        # A preconditioner for one term is still a valid one for the sum.
+        return self._terms[0][1]._expansion()
+
+
+def as_symmetric(operator: Operator | LinearMap, like: PyTree) -> Operator:
+    """Return what a user passed for a symmetric matrix as an `Operator`."""
+    _refuse_unsymmetric(operator)
+    if isinstance(operator, Operator):
+        return operator
+    if not callable(operator):
+        raise TypeError(
+            f"operator is of type {type(operator).__name__}, which cannot be called. Pass an "
+            "Operator, or a function such as lambda v: matrix @ v."
+        )
+    if not jax.tree.leaves(like):
+        raise ValueError(
+            "operator is a plain function, whose shape is unknown. Pass like=, an array or a "
+            "pytree shaped as its vectors."
+        )
+    return Operator(operator, like=like)
+
+
+def loops_for(operator: Operator | LinearMap) -> contextlib.AbstractContextManager[Any]:
+    """Return the context for a symmetric solver: over a `Dataset`, JAX's loops run in Python."""
+    _refuse_unsymmetric(operator)
+    is_streamed = isinstance(operator, Operator) and operator._is_streamed
+    return jax.disable_jit() if is_streamed else contextlib.nullcontext()
+
+
+def _refuse_unsymmetric(operator: Any) -> None:
+    if isinstance(operator, LinearOperator) and not isinstance(operator, Operator):
+        raise TypeError(
+            "operator is not known to be symmetric. If it is, pass Operator(operator, "
+            "like=operator.like); if not, use operator.as_scipy() with gmres, eigs or svds."
+        )
+
+
+def _as_array(leaf: Any) -> Any:
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        return jnp.zeros_like(leaf)
+    return jnp.asarray(leaf)
+
+
+def _scaled_shift(factor: ArrayLike, operator: Operator) -> PyTree:
+    return jax.tree.map(lambda shift: factor * shift, operator.shift)
+
+
+def _sum(terms: list[PyTree]) -> PyTree:
+    return functools.reduce(trees.add, terms)

@@ -25,6 +25,9 @@ from curvature._validation import is_array
 
 __all__ = ["Bernoulli", "Categorical", "DiagonalGaussian", "FromKL", "Gaussian", "Likelihood"]
 
+_Draw = Callable[[Callable[[Array, Array], Array], Array], Array]
+"""(fn, rows) ↦ fn(key, row) for each row, with a key that belongs to the row's example."""
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Likelihood(abc.ABC):
@@ -36,6 +39,12 @@ class Likelihood(abc.ABC):
     def _divergence(self, anchor: PyTree, outputs: PyTree) -> PyTree:
         """Return KL(anchor ‖ outputs) for each variable, up to terms linear in the outputs."""
 
+    def _sample_scores(self, draw: _Draw, outputs: PyTree) -> PyTree:
+        """Return ∂ log p(y | outputs) / ∂ outputs for a drawn y, broadcast to all variables."""
+        raise TypeError(
+            f"{type(self).__name__} cannot draw targets. Use the exact fisher, which needs none."
+        )
+
 
 @dataclasses.dataclass(frozen=True)
 class Categorical(Likelihood):
@@ -43,7 +52,15 @@ class Categorical(Likelihood):
 
     def _divergence(self, anchor: PyTree, outputs: PyTree) -> PyTree:
         # In natural parameters the Fisher matrix is the Hessian of the log-partition function.
-        return jax.tree.map(lambda logits: jax.nn.logsumexp(logits, axis=-1), outputs)
+        return jax.tree.map(lambda new: jax.nn.logsumexp(_with_a_class(new), axis=-1), outputs)
+
+    def _sample_scores(self, draw: _Draw, outputs: PyTree) -> PyTree:
+        def score(key: Array, logits: Array) -> Array:
+            target = jax.random.categorical(key, _with_a_class(logits))
+            one_hot = jax.nn.one_hot(target, logits.shape[-1], dtype=logits.dtype)
+            return one_hot - jax.nn.softmax(_with_a_class(logits))
+
+        return jax.tree.map(lambda logits: draw(score, jnp.atleast_2d(logits)), outputs)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +69,13 @@ class Bernoulli(Likelihood):
 
     def _divergence(self, anchor: PyTree, outputs: PyTree) -> PyTree:
         return jax.tree.map(jax.nn.softplus, outputs)
+
+    def _sample_scores(self, draw: _Draw, outputs: PyTree) -> PyTree:
+        def score(key: Array, logits: Array) -> Array:
+            probabilities = jax.nn.sigmoid(logits)
+            return jax.random.bernoulli(key, probabilities).astype(logits.dtype) - probabilities
+
+        return jax.tree.map(lambda logits: draw(score, jnp.atleast_1d(logits)), outputs)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -73,17 +97,35 @@ class Gaussian(Likelihood):
             outputs,
         )
 
+    def _sample_scores(self, draw: _Draw, outputs: PyTree) -> PyTree:
+        def score(mean: Array) -> Array:
+            mean, variance = jnp.broadcast_arrays(jnp.atleast_1d(mean), self.variance)
+            # A complex normal number shares its unit variance between its two parts.
+            parts = 2 if jnp.iscomplexobj(mean) else 1
+            return draw(_standard_normal, mean) * jnp.sqrt(parts / variance)
+
+        return jax.tree.map(score, outputs)
+
 
 @dataclasses.dataclass(frozen=True)
 class DiagonalGaussian(Likelihood):
     """The pair (mean, log_std): F is 1 / std² for a mean and 2 for a log_std."""
 
     def _divergence(self, anchor: PyTree, outputs: PyTree) -> PyTree:
-        if not isinstance(outputs, tuple | list) or len(outputs) != 2:
-            raise TypeError("DiagonalGaussian needs forward_fn to return the pair (mean, log_std).")
-        old_mean, old_log_std, mean, log_std = jnp.broadcast_arrays(*anchor, *outputs)
+        old_mean, old_log_std = self._broadcast(anchor)
+        mean, log_std = self._broadcast(outputs)
         standardized = (mean - old_mean) * jnp.exp(-old_log_std)
         return standardized**2 / 2 + (log_std - old_log_std) ** 2
+
+    def _sample_scores(self, draw: _Draw, outputs: PyTree) -> PyTree:
+        mean, log_std = self._broadcast(outputs)
+        noise = draw(_standard_normal, mean)
+        return noise * jnp.exp(-log_std), noise**2 - 1
+
+    def _broadcast(self, outputs: PyTree) -> list[Array]:
+        if not isinstance(outputs, tuple | list) or len(outputs) != 2:
+            raise TypeError("DiagonalGaussian needs forward_fn to return the pair (mean, log_std).")
+        return jnp.broadcast_arrays(jnp.atleast_1d(outputs[0]), outputs[1])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,40 +149,65 @@ class FromKL(Likelihood):
         return divergence
 
 
-def _divergence_loss(likelihood: Likelihood, reduction: Reduction) -> AnchoredLoss:
-    """Return the loss whose Gauss-Newton matrix is the likelihood's Fisher matrix."""
+def _with_a_class(logits: Array) -> Array:
+    """Replace padding whose classes are all masked, which has no distribution, by a constant."""
+    is_padding = jnp.all(jnp.isneginf(logits), axis=-1, keepdims=True)
+    first_class = jnp.where(jnp.arange(logits.shape[-1]) == 0, 0, -jnp.inf).astype(logits.dtype)
+    return jnp.where(is_padding, jnp.broadcast_to(first_class, logits.shape), logits)
+
+
+def _standard_normal(key: Array, like: Array) -> Array:
+    return jax.random.normal(key, like.shape, like.dtype)
+
+
+def _check_likelihood(likelihood: Likelihood) -> None:
     if not isinstance(likelihood, Likelihood):
         raise TypeError(
             f"likelihood is {likelihood!r}. Pass an instance from curvature.likelihoods, such as "
             "Categorical(); for a loss function, use gauss_newton."
         )
 
+
+def _divergence_loss(likelihood: Likelihood, reduction: Reduction) -> AnchoredLoss:
+    """Return the loss whose Gauss-Newton matrix is the likelihood's Fisher matrix."""
+    _check_likelihood(likelihood)
+
     def loss(outputs: PyTree, anchor: PyTree, part: Part) -> Any:
-        terms = jax.tree.leaves(likelihood._divergence(anchor, outputs))
-        return _reduce([jnp.atleast_1d(term) for term in terms], likelihood, part, reduction)
+        terms = list(map(jnp.atleast_1d, jax.tree.leaves(likelihood._divergence(anchor, outputs))))
+        weights = _weights_of(likelihood, part, terms[0])
+        if weights is not None:
+            terms = [_aligned(weights, term) * term for term in terms]
+        return _reduce(terms, weights, reduction)
 
     return loss
 
 
-def _reduce(terms: list[Array], likelihood: Likelihood, part: Part, reduction: Reduction) -> Any:
-    """Weight the terms, and reduce them as a loss would."""
+def _weights_of(likelihood: Likelihood, part: Part, term: Array) -> Array | None:
     if likelihood.weights is None:
-        return sum(term.sum() / (1 if reduction == "sum" else len(term)) for term in terms)
+        return None
     if part.batch is None:
         raise ValueError("The likelihood's weights are a function of the batch. Pass batch=.")
-    weights = jnp.atleast_1d(jnp.asarray(likelihood.weights(part.batch), terms[0].dtype))
-    total = jnp.zeros((), weights.dtype)
-    for term in terms:
-        aligned = jnp.expand_dims(weights, range(weights.ndim, term.ndim))
-        if aligned.ndim > term.ndim or any(
-            size not in (1, full) for size, full in zip(aligned.shape, term.shape, strict=True)
-        ):
-            raise ValueError(
-                f"weights returned shape {weights.shape}, but the likelihood's variables have "
-                f"shape {term.shape}. Return weights with their leading axes."
-            )
-        total += jnp.sum(aligned * term)
-    if reduction == "sum":
+    return jnp.atleast_1d(jnp.asarray(likelihood.weights(part.batch), term.real.dtype))
+
+
+def _aligned(weights: Array, term: Array) -> Array:
+    aligned = jnp.expand_dims(weights, range(weights.ndim, term.ndim))
+    if aligned.ndim > term.ndim or any(
+        size not in (1, full) for size, full in zip(aligned.shape, term.shape, strict=True)
+    ):
+        raise ValueError(
+            f"weights returned shape {weights.shape}, but the likelihood's variables have "
+            f"shape {term.shape}. Return weights with their leading axes."
+        )
+    return aligned
+
+
+def _reduce(terms: list[Array], weights: Array | None, reduction: Reduction) -> Any:
+    """Reduce terms, which already include their weights, as a loss would."""
+    if weights is None and reduction == "mean":
+        return sum(term.sum() / len(term) for term in terms)
+    total = sum(term.sum() for term in terms)
+    if weights is None or reduction == "sum":
         return total
     per_example = weights.max(axis=tuple(range(1, weights.ndim)))
     return total, jnp.broadcast_to(per_example, terms[0].shape[:1]).sum()

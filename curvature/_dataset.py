@@ -1,0 +1,173 @@
+"""Operators over more data than one batch can hold."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from curvature import _trees as trees
+from curvature._closures import compiled
+from curvature._operator import Operator
+from curvature._problem import AnchoredLoss, Reduction
+from curvature._split import Part, example_counts
+from curvature._trees import PyTree
+from curvature._validation import checked_params, is_array
+
+# Two passes whose losses differ by more than this saw different data, not different rounding.
+_PASS_TOLERANCE = 1e-4
+
+
+@dataclasses.dataclass(frozen=True)
+class Dataset:
+    """Batches of any sizes, to pass as `batch=` where one batch cannot hold the data.
+
+    The operator is that of all the examples together. Each product reads every batch and
+    linearizes it again, with one compilation for each shape of batch. It runs in Python, so it
+    cannot be used under `jit`, `vmap` or `grad`.
+
+    Attributes:
+        batches: Anything that yields the same examples each time that it is iterated, such as a
+            list or a data loader. Shuffling is fine, except for `sampled_fisher` and for models
+            that couple examples.
+        progress: Whether to show a bar during each pass. It needs tqdm.
+    """
+
+    batches: Iterable[PyTree]
+    _: dataclasses.KW_ONLY
+    progress: bool = False
+
+    def __post_init__(self) -> None:
+        if isinstance(self.batches, Iterator):
+            raise TypeError(
+                "batches is a one-shot iterator, but every product reads it again. Pass a list, "
+                "or an object whose __iter__ starts over, such as a data loader."
+            )
+        if isinstance(self.batches, Mapping) or is_array(self.batches):
+            raise TypeError("batches is a single batch. Pass it as batch=, or pass a list of them.")
+        if self.progress:
+            _progress_bar()
+
+    def _read(self) -> Iterator[PyTree]:
+        batches = self.batches
+        if self.progress:
+            batches = _progress_bar()(batches, desc="product", unit="batch", leave=False)
+        for batch in batches:
+            yield jax.tree.map(_as_array, batch)
+
+
+class BatchTerms(NamedTuple):
+    """What one batch adds to a product: its operator, and its loss total / weight."""
+
+    operator: Operator
+    total: Array
+    weight: Array
+
+
+class _Sums(NamedTuple):
+    product: PyTree
+    total: Array
+    absolute_total: Array
+    weight: Array
+
+
+class DatasetOperator(Operator):
+    """The mean of the batches' operators, weighted as their losses are; or the sum."""
+
+    _is_streamed = True
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        terms_of: Callable[[AnchoredLoss, PyTree], BatchTerms],
+        loss: AnchoredLoss,
+        params: PyTree,
+        reduction: Reduction,
+    ) -> None:
+        steps: dict[Hashable, Callable[..., _Sums]] = {}
+        first_pass: list[_Sums] = []
+
+        def add_batch(sums: _Sums, vector: PyTree, batch: PyTree, start: Array) -> _Sums:
+            results = []
+
+            def placed_loss(outputs: PyTree, anchor: PyTree, part: Part) -> Any:
+                # Random draws follow an example's place in the whole data set.
+                placed = part._replace(size=_count(part.batch), start=start + part.start)
+                results.append(loss(outputs, anchor, placed))
+                return results[-1]
+
+            operator, total, weight = terms_of(placed_loss, batch)
+            product = trees.scale(weight, operator._apply(vector))
+            # A batch that is all padding has the matrix 0 / 0.
+            product = trees.select(weight == 0, trees.zeros_like(product), product)
+            if reduction == "sum" and not isinstance(results[0], tuple | list):
+                weight = jnp.where(start == 0, weight, 0)
+            added = trees.add(sums, _Sums(product, total, jnp.abs(total), weight))
+            return trees.cast_like(added, sums)
+
+        def matvec(vector: PyTree) -> PyTree:
+            zero = jnp.zeros((), trees.scalar_dtype(vector))
+            _refuse_tracers(vector, zero)
+            sums, start = _Sums(trees.zeros_like(vector), zero, zero, zero), 0
+            # A solver switches jit off to run its loop in Python.
+            with jax.disable_jit(False):
+                for batch in dataset._read():
+                    arguments = sums, vector, batch, np.int32(start)
+                    leaves, structure = jax.tree.flatten(batch)
+                    shape = structure, *map(jax.typeof, leaves)
+                    if shape not in steps:
+                        steps[shape] = compiled(add_batch, *arguments)
+                    # Waiting for the batch before keeps the device's queue from holding them all.
+                    jax.block_until_ready(sums)
+                    sums = steps[shape](*arguments)
+                    start += _count(batch)
+            if start == 0:
+                raise ValueError("The Dataset gave no batches. Its __iter__ must start over.")
+            if not first_pass:
+                first_pass.append(sums._replace(product=None))
+            _check_same_data(first_pass[0], sums)
+            return trees.scale(1 / sums.weight, sums.product)
+
+        super().__init__(matvec, like=checked_params(params))
+        _refuse_tracers(self.like)
+
+
+def _count(batch: PyTree) -> int:
+    return next((count for count in example_counts(batch).values() if count), 1)
+
+
+def _as_array(leaf: Any) -> Array:
+    # Going through NumPy admits the tensors of other libraries' loaders.
+    return leaf if isinstance(leaf, Array) else jnp.asarray(np.asarray(leaf))
+
+
+def _refuse_tracers(*values: PyTree) -> None:
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values)):
+        raise TypeError(
+            "An operator over a Dataset reads its batches in Python, so it cannot be traced. Use "
+            "it outside jit, vmap and grad, and give solvers the operator itself, not a function "
+            "that calls it. For data that fits in memory, pass one batch and microbatch_size."
+        )
+
+
+def _check_same_data(first: _Sums, last: _Sums) -> None:
+    losses = [float(sums.total) for sums in (first, last)]
+    weights = [float(sums.weight) for sums in (first, last)]
+    loss_moved = abs(losses[0] - losses[1]) > _PASS_TOLERANCE * float(first.absolute_total)
+    if loss_moved or abs(weights[0] - weights[1]) > _PASS_TOLERANCE * weights[0]:
+        raise ValueError(
+            f"Two passes over the Dataset gave different matrices (total loss {losses[0]:.6g}, "
+            f"then {losses[1]:.6g}; weight {weights[0]:g}, then {weights[1]:g}). Switch off "
+            "augmentation and shuffling, or store one pass with list(batches)."
+        )
+
+
+def _progress_bar() -> Callable[..., Iterable[PyTree]]:
+    try:
+        from tqdm.auto import tqdm
+    except ImportError as error:
+        raise ImportError("progress=True needs tqdm. Run: pip install tqdm") from error
+    return tqdm

@@ -1,0 +1,257 @@
+"""Trace, diagonal, log-determinant and spectral density, from random probes and matfree."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+from matfree import decomp, stochtrace
+
+from curvature import _trees as trees
+from curvature._flat import FlatProduct, run_flat
+from curvature._linear_operator import from_flat_real
+from curvature._linearize import LinearMap
+from curvature._operator import Operator, as_symmetric
+from curvature._trees import PyTree
+from curvature._validation import checked_count
+
+# Up to this many entries, keeping the Lanczos basis orthogonal costs little time or memory.
+# Beyond, quadrature does without: it then converges later, to the same value.
+_MAX_ORTHOGONAL_ENTRIES = 2**22
+
+
+class Estimate(NamedTuple):
+    """A mean over random probes. Two times in three, the truth is within one standard error."""
+
+    value: PyTree
+    standard_error: PyTree
+
+
+class SpectralDensity(NamedTuple):
+    """The distribution of the eigenvalues, as point masses with one row for each probe.
+
+    The mean of f(λ) over the eigenvalues is about `(weights * f(nodes)).sum()`.
+
+    Attributes:
+        nodes: Where the masses lie.
+        weights: The masses, which add up to one.
+    """
+
+    nodes: Array
+    weights: Array
+
+    def smoothed(self, points: ArrayLike, *, width: float | None = None) -> Array:
+        """Return the density at `points`, with each mass blurred into a normal distribution.
+
+        `width` is its standard deviation, by default 1% of the range of the nodes.
+        """
+        blur = self._width(width)
+        distances = jnp.asarray(points, self.nodes.dtype)[..., None, None] - self.nodes
+        return jnp.sum(self.weights * jax.scipy.stats.norm.pdf(distances, 0, blur), axis=(-2, -1))
+
+    def plot(self, ax: Any = None, *, width: float | None = None, label: str | None = None) -> Any:
+        """Draw `smoothed` on a logarithmic scale, and return the axes. It needs matplotlib."""
+        if ax is None:
+            try:
+                from matplotlib import pyplot
+            except ImportError as error:
+                raise ImportError("plot needs matplotlib. Run: pip install matplotlib") from error
+            ax = pyplot.subplots()[1]
+        blur = self._width(width)
+        low, high = self.nodes.min() - 4 * blur, self.nodes.max() + 4 * blur
+        points = jnp.linspace(low, high, min(max(int(8 * (high - low) / blur), 200), 10_000))
+        density = self.smoothed(points, width=width)
+        # Between outliers the blur's tails would stretch the axis over hundreds of decades.
+        ends = jnp.array([self.nodes.min(), self.nodes.max()])
+        floor = self.smoothed(ends, width=width).min() / 100
+        ax.semilogy(points, jnp.maximum(density, floor), label=label)
+        ax.set(xlabel="eigenvalue", ylabel="density")
+        return ax
+
+    def _width(self, width: float | None) -> ArrayLike:
+        if width is not None:
+            if not width > 0:
+                raise ValueError(f"width is {width!r}. Pass a positive number.")
+            return width
+        # The floor serves a multiple of the identity.
+        spread = jnp.maximum(jnp.ptp(self.nodes), jnp.abs(self.nodes).max() / 1000)
+        return jnp.where(spread == 0, 1, spread) / 100
+
+
+def trace(
+    operator: Operator | LinearMap, *, key: Array, num_samples: int = 64, like: PyTree = None
+) -> Estimate:
+    """Estimate the trace as the mean of zᵀAz over random signs z (Hutchinson, 1989).
+
+    Each sample costs one product, and has the variance 2·Σ Aᵢⱼ² over the entries off the diagonal.
+    A plain function v ↦ Av needs `like`, a pytree shaped as its vectors.
+    """
+    matrix = as_symmetric(operator, like)
+    # Unlike matfree's inner product, a sum stays accurate over millions of float32 terms.
+    terms = stochtrace.monte_carlo_diagonal()
+    return _average(lambda product, z: terms(product, z).sum(), matrix, key, num_samples)
+
+
+def diagonal(
+    operator: Operator | LinearMap, *, key: Array, num_samples: int = 64, like: PyTree = None
+) -> Estimate:
+    """Estimate the diagonal as the mean of z ⊙ Az over random signs z, as a pytree.
+
+    Each sample costs one product. Entry i has the variance Σ Aᵢⱼ² over the rest of its row, which
+    in a network often exceeds Aᵢᵢ² many times. A complex leaf holds the entries of its real and
+    imaginary parts as its own. A plain function v ↦ Av needs `like`.
+    """
+    matrix = as_symmetric(operator, like)
+    flat = _average(stochtrace.monte_carlo_diagonal(), matrix, key, num_samples)
+    return Estimate(*(from_flat_real(field, matrix.like) for field in flat))
+
+
+def log_determinant(
+    operator: Operator | LinearMap,
+    *,
+    key: Array,
+    num_samples: int = 16,
+    num_steps: int = 64,
+    like: PyTree = None,
+) -> Estimate:
+    """Estimate log det A by stochastic Lanczos quadrature (Ubaru, Chen and Saad, 2017).
+
+    It costs `num_samples` × `num_steps` products. Too few steps, fewer than about the root of the
+    condition number, make the value too large. The standard error therefore includes an estimate
+    of that bias, from how far the last quarter of the steps moved the value. A matrix that is not
+    found to be positive definite, beyond rounding, gives NaN: add damping. A plain function
+    v ↦ Av needs `like`. There is no derivative.
+    """
+    matrix = as_symmetric(operator, like)
+    size, epsilon = matrix.shape[0], trees.epsilon(matrix.like)
+    num_samples = checked_count("num_samples", num_samples, minimum=2)
+    tridiagonalize = _tridiagonalizer(matrix, num_samples, num_steps)
+
+    def quadrature(tridiagonal: _Tridiagonal) -> Array:
+        nodes, weights = _gauss_rule(tridiagonal)
+        logs = jnp.log(jnp.where(nodes > 4 * epsilon * nodes.max(), nodes, jnp.nan))
+        return size * jnp.sum(weights * logs)
+
+    def algorithm(product: FlatProduct, key: Array) -> Estimate:
+        whole = tridiagonalize(product, key)
+        steps = whole.diagonal.shape[1]
+        fewer = max(3 * steps // 4, 1)
+        samples = jax.vmap(quadrature)(whole)
+        shorter = _Tridiagonal(whole.diagonal[:, :fewer], whole.beside[:, : fewer - 1])
+        change = jnp.mean(jax.vmap(quadrature)(shorter) - samples)
+        # At its slowest the bias falls as 1 / steps. A basis of the whole space leaves none.
+        is_exact = steps == size and _keeps_orthogonal(matrix, steps)
+        bias = 0 if is_exact else change * fewer / (steps - fewer)
+        noise = jnp.std(samples, ddof=1) / math.sqrt(num_samples)
+        return Estimate(samples.mean(), jnp.hypot(noise, bias))
+
+    return run_flat(algorithm, matrix, key)
+
+
+def spectral_density(
+    operator: Operator | LinearMap,
+    *,
+    key: Array,
+    num_samples: int = 4,
+    num_steps: int = 64,
+    like: PyTree = None,
+) -> SpectralDensity:
+    """Estimate the distribution of the eigenvalues by stochastic Lanczos quadrature.
+
+    It costs `num_samples` × `num_steps` products, and a few vectors of memory. More steps resolve
+    finer detail; more samples make the masses less noisy. A node is not a converged eigenvalue:
+    for those, use `eigenpairs`. A plain function v ↦ Av needs `like`. There is no derivative.
+    """
+    matrix = as_symmetric(operator, like)
+    num_samples = checked_count("num_samples", num_samples)
+    tridiagonalize = _tridiagonalizer(matrix, num_samples, num_steps)
+
+    def algorithm(product: FlatProduct, key: Array) -> SpectralDensity:
+        nodes, weights = jax.vmap(_gauss_rule)(tridiagonalize(product, key))
+        return SpectralDensity(nodes, weights / num_samples)
+
+    return run_flat(algorithm, matrix, key)
+
+
+def _signs(matrix: Operator, key: Array) -> Array:
+    example = matrix._flat_example()
+    return stochtrace.sampler_signs(jnp.zeros(example.shape, example.dtype), num=1)(key)[0]
+
+
+def _average(
+    integrand: Callable[[FlatProduct, Array], Array], matrix: Operator, key: Array, count: int
+) -> Estimate:
+    """Average one probe at a time, where matfree's estimators would hold all of them at once."""
+    count = checked_count("num_samples", count, minimum=2)
+
+    def algorithm(product: FlatProduct, key: Array) -> Estimate:
+        # Welford's update, on the root of the sum of squares, which cannot leave float32's range.
+        def add(carry: tuple[Array, Array], index: Array) -> tuple[tuple[Array, Array], None]:
+            mean, spread = carry
+            change = integrand(product, _signs(matrix, jax.random.fold_in(key, index))) - mean
+            seen = (index + 1).astype(mean.dtype)
+            return (mean + change / seen, jnp.hypot(spread, change * jnp.sqrt(1 - 1 / seen))), None
+
+        sample = jax.eval_shape(lambda z: integrand(lambda v: v, z), matrix._flat_example())
+        zero = jnp.zeros(sample.shape, sample.dtype)
+        (mean, spread), _ = lax.scan(add, (zero, zero), jnp.arange(count, dtype=jnp.int32))
+        return Estimate(mean, spread / math.sqrt(count * (count - 1)))
+
+    return run_flat(algorithm, matrix, key)
+
+
+class _Tridiagonal(NamedTuple):
+    diagonal: Array
+    beside: Array
+
+
+def _keeps_orthogonal(matrix: Operator, steps: int) -> bool:
+    # matfree traces the product to reorthogonalize, which a Dataset does not allow.
+    return not matrix._is_streamed and steps * matrix.shape[0] <= _MAX_ORTHOGONAL_ENTRIES
+
+
+def _tridiagonalizer(
+    matrix: Operator, num_samples: int, num_steps: int
+) -> Callable[[FlatProduct, Array], _Tridiagonal]:
+    """Return a function that runs Lanczos from each probe, and stacks the results."""
+    steps = min(checked_count("num_steps", num_steps, minimum=2), matrix.shape[0])
+
+    def lanczos(product: FlatProduct, start: Array) -> _Tridiagonal:
+        if not _keeps_orthogonal(matrix, steps):
+            short = decomp.tridiag_sym(steps, materialize=False, reortho="none", custom_vjp=False)
+            return _Tridiagonal(*short(product, start).J_small)
+        # tridiag_sym would average this with its transpose, and make a breakdown read as NaN.
+        small = decomp.hessenberg(steps, reortho="full", custom_vjp=False)(product, start).J_small
+        return _Tridiagonal(jnp.diag(small), jnp.diag(small, -1))
+
+    def tridiagonalize(product: FlatProduct, key: Array) -> _Tridiagonal:
+        # matfree squares the entries of a product, which could leave the range of float32.
+        unit = trees.magnitude(product(_signs(matrix, key)))
+
+        def from_probe(key: Array) -> _Tridiagonal:
+            result = lanczos(lambda vector: product(vector) / unit, _signs(matrix, key))
+            return trees.scale(unit, _up_to_breakdown(result, trees.epsilon(matrix.like)))
+
+        return lax.map(from_probe, jax.random.split(key, num_samples))
+
+    return tridiagonalize
+
+
+def _up_to_breakdown(matrix: _Tridiagonal, epsilon: float) -> _Tridiagonal:
+    """Cut off the steps after a probe has run out of distinct eigenvalues, which divide by zero."""
+    diagonal, beside = matrix
+    entries = jnp.abs(diagonal[:-1]) + jnp.abs(jnp.pad(beside, (1, 0))[:-1])
+    is_cut = jnp.cumsum(beside <= 16 * epsilon * lax.cummax(entries)) > 0
+    # What is cut off gets no weight, at a node that lies within the spectrum.
+    rest = jnp.where(is_cut, diagonal[0], diagonal[1:])
+    return _Tridiagonal(jnp.concatenate([diagonal[:1], rest]), jnp.where(is_cut, 0, beside))
+
+
+def _gauss_rule(matrix: _Tridiagonal) -> tuple[Array, Array]:
+    """Return the nodes and weights of Gauss quadrature (Golub and Welsch, 1969)."""
+    dense = jnp.diag(matrix.diagonal) + jnp.diag(matrix.beside, 1) + jnp.diag(matrix.beside, -1)
+    nodes, vectors = jnp.linalg.eigh(dense)
+    return nodes, vectors[0] ** 2

@@ -1,0 +1,186 @@
+"""The exact, sampled and empirical Fisher matrices, and how each is scaled."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.flatten_util import ravel_pytree
+
+import curvature
+from curvature import likelihoods
+from tests import parallel, tiny_models
+from tests.oracles import assert_close, dense_gauss_newton, normal
+
+pytestmark = pytest.mark.usefixtures("float64")
+
+EXAMPLES, POSITIONS = 5, 4
+LENGTHS = np.array([4, 1, 0, 3, 2])
+PARAMS = {"w": normal(0, 2, 3), "b": normal(1, 3)}
+BATCH = {
+    "x": normal(2, EXAMPLES, POSITIONS, 2),
+    "y": tiny_models.labels(3, EXAMPLES, POSITIONS),
+    "mask": (np.arange(POSITIONS) < LENGTHS[:, None]) * 1.0,
+}
+KEY = jax.random.key(0)
+
+
+def forward(params, batch):
+    return 2 * jnp.tanh(batch["x"] @ params["w"]) + params["b"]
+
+
+def token_losses(logits, batch):
+    return -jnp.take_along_axis(jax.nn.log_softmax(logits), batch["y"][..., None], -1)[..., 0]
+
+
+def dense(matrix_fn, forward_fn, second, params=PARAMS, batch=BATCH, **options):
+    build = jax.jit(lambda p, b: matrix_fn(forward_fn, second, p, batch=b, **options).to_dense())
+    return np.asarray(build(params, batch))
+
+
+def gradients(losses_fn, params):
+    """Return the gradient of each entry of `losses_fn(params)`, on a last axis."""
+    point, unravel = ravel_pytree(params)
+    return np.asarray(jax.jit(jax.jacfwd(lambda x: losses_fn(unravel(x))))(point))
+
+
+def relative_error(found, expected):
+    return np.linalg.norm(found - expected, axis=(-2, -1)) / np.linalg.norm(expected)
+
+
+def mean_over_tokens(logits, batch):
+    return token_losses(logits, batch).mean()
+
+
+def masked_tokens(logits, batch):
+    return (batch["mask"] * token_losses(logits, batch)).sum(), batch["mask"].sum()
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "options", "mask", "factors"),
+    [
+        (tiny_models.softmax_loss, {}, 1, 1 / EXAMPLES),
+        (mean_over_tokens, {}, 1, 1 / (EXAMPLES * POSITIONS**2)),
+        (lambda *both: token_losses(*both).sum(), {"reduction": "sum", "microbatch_size": 2}, 1, 1),
+        (masked_tokens, {"microbatch_size": 2}, BATCH["mask"], 1 / (10 * LENGTHS.clip(1))),
+    ],
+    ids=["summed_positions", "averaged_positions", "sum", "masked"],
+)
+def test_the_empirical_fisher_is_built_from_per_example_gradients(loss_fn, options, mask, factors):
+    rows = gradients(lambda p: (mask * token_losses(forward(p, BATCH), BATCH)).sum(1), PARAMS)
+    found = dense(curvature.empirical_fisher, forward, loss_fn, **options)
+    assert_close(found, (rows.T * factors) @ rows)
+
+
+def test_the_empirical_fisher_joins_the_outputs_of_an_example_and_skips_integers():
+    model = tiny_models.several_outputs()
+
+    def example_losses(params):
+        errors = jax.tree.map(jnp.subtract, model.forward_fn(params, model.batch), model.batch["y"])
+        return sum((error.reshape(4, -1) ** 2).sum(1) for error in jax.tree.leaves(errors)) / 2
+
+    rows = gradients(example_losses, model.params)
+    found = dense(
+        curvature.empirical_fisher,
+        lambda params, batch: (model.forward_fn(params, batch), jnp.arange(3)),
+        lambda outputs, batch: model.loss_fn(outputs[0], batch),
+        model.params,
+        model.batch,
+    )
+    assert_close(found, rows.T @ rows / 4)
+
+
+def test_a_loss_averaged_over_positions_has_the_fisher_matrix_over_their_number():
+    expected = jax.jit(lambda: dense_gauss_newton(forward, mean_over_tokens, PARAMS, BATCH))()
+    assert_close(dense(curvature.fisher, forward, likelihoods.Categorical()) / POSITIONS, expected)
+
+
+def test_one_sample_is_the_empirical_fisher_of_some_targets():
+    batch = {"x": normal(3, 3, 2)}
+    found = dense(
+        curvature.sampled_fisher, forward, likelihoods.Categorical(), batch=batch, key=KEY
+    )
+    scores = gradients(lambda p: jax.nn.log_softmax(forward(p, batch)), PARAMS)
+    candidates = [scores[np.arange(3), targets] for targets in np.ndindex(3, 3, 3)]
+    assert min(relative_error(rows.T @ rows / 3, found) for rows in candidates) < 1e-9
+
+
+def with_a_masked_class(params, batch):
+    # The padding has no class at all.
+    is_allowed = (jnp.arange(3) < 2) & (batch["mask"][..., None] > 0)
+    return jnp.where(is_allowed, forward(params, batch), -jnp.inf)
+
+
+def complex_means(params, batch):
+    outputs = forward(params, batch)
+    return outputs[..., 0] + 1j * outputs[..., 1]
+
+
+@pytest.mark.parametrize(
+    ("forward_fn", "likelihood"),
+    [
+        (forward, likelihoods.Categorical()),
+        (with_a_masked_class, likelihoods.Categorical()),
+        (forward, likelihoods.Bernoulli(weights=lambda batch: 0.3 * batch["mask"])),
+        (complex_means, likelihoods.Gaussian(variance=0.3)),
+        (lambda p, b: (forward(p, b), p["b"] / 4), likelihoods.DiagonalGaussian()),
+    ],
+    ids=["categorical", "masked", "weighted_bernoulli", "complex_gaussian", "diagonal_gaussian"],
+)
+def test_the_sampled_fisher_converges_to_the_exact_one_as_one_over_root_n(forward_fn, likelihood):
+    def sampled(key):
+        options = dict(batch=BATCH, key=key, num_samples=4)
+        return curvature.sampled_fisher(forward_fn, likelihood, PARAMS, **options).to_dense()
+
+    exact = dense(curvature.fisher, forward_fn, likelihood)
+    draws = np.asarray(jax.jit(jax.vmap(sampled))(jax.random.split(KEY, 4096)))
+
+    def typical_error(count):
+        means = draws.reshape(-1, count, *exact.shape).mean(1)
+        return np.sqrt(np.mean(relative_error(means, exact) ** 2))
+
+    assert typical_error(1) / typical_error(64) == pytest.approx(8, rel=0.2)
+    assert typical_error(4096) < 3 * typical_error(1) / 64
+
+
+def test_more_samples_in_one_operator_lower_the_error_at_the_same_rate():
+    likelihood = likelihoods.Categorical()
+    exact = dense(curvature.fisher, forward, likelihood)
+
+    def typical_error(count):
+        def sampled(key):
+            options = dict(batch=BATCH, key=key, num_samples=count)
+            return curvature.sampled_fisher(forward, likelihood, PARAMS, **options).to_dense()
+
+        draws = jax.jit(jax.vmap(sampled))(jax.random.split(KEY, 64))
+        return np.sqrt(np.mean(relative_error(draws, exact) ** 2))
+
+    assert typical_error(1) / typical_error(100) == pytest.approx(10, rel=0.25)
+
+
+@pytest.mark.parametrize("mode", ["pmap", "shard_map", "explicit_batch"])
+def test_neither_variant_depends_on_how_the_batch_is_split(mode):
+    params, batch = parallel.make_params(), parallel.make_batch(12)
+    likelihood = likelihoods.Categorical(weights=lambda batch: batch["mask"])
+
+    def products(params, batch, **options):
+        common = dict(params=params, batch=batch, **options)
+        return (
+            curvature.sampled_fisher(parallel.forward, likelihood, key=KEY, **common) @ params,
+            curvature.empirical_fisher(parallel.forward, parallel.masked_loss, **common) @ params,
+        )
+
+    runner = parallel.modes(4)[mode]
+    options = dict(axis_name=runner.axis_name, microbatch_size=2)
+    found = runner.run(lambda *both: products(*both, **options), params, batch)
+    parallel.assert_close(found, jax.jit(products)(params, batch), 1e-10)
+
+
+def test_a_family_given_by_its_divergence_cannot_be_sampled():
+    likelihood = likelihoods.FromKL(lambda p, q: (p - q) ** 2)
+    with pytest.raises(TypeError, match=r"FromKL cannot draw targets\. Use the exact fisher"):
+        dense(curvature.sampled_fisher, forward, likelihood, key=KEY)
+
+
+def test_the_empirical_fisher_refuses_an_output_that_the_examples_share():
+    with pytest.raises(ValueError, match=r"leading axis of every output.*\(3,\)"):
+        dense(curvature.empirical_fisher, lambda p, b: p["b"], lambda b, _: b.sum())
