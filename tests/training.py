@@ -24,6 +24,10 @@ PRECONDITIONERS = {
 DAMPING = 0.25
 
 
+def slow_except(names, *, fast):
+    return [pytest.param(name, marks=() if name in fast else pytest.mark.slow) for name in names]
+
+
 def each_preconditioner(*, fast):
     """Run a test with each preconditioner. Those not named in `fast` are marked slow."""
     cases = [
@@ -61,10 +65,6 @@ def tight_optimizer(forward_fn, loss_fn, **options):
         line_search=None,
         **options,
     )
-
-
-def flat(tree):
-    return np.concatenate([np.ravel(leaf) for leaf in jax.device_get(jax.tree.leaves(tree))])
 
 
 def dense_model(forward_fn, loss_fn, params):

@@ -4,7 +4,8 @@ import pytest
 
 import curvature
 from tests.families import FAMILIES
-from tests.training import dense_model, flat
+from tests.oracles import flat
+from tests.training import dense_model
 
 pytestmark = pytest.mark.usefixtures("float64")
 

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import curvature
-from tests.training import dense_model, dense_step, each_preconditioner, flat, tight_optimizer
+from tests.oracles import flat
+from tests.training import dense_model, dense_step, each_preconditioner, tight_optimizer
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -63,7 +64,7 @@ def test_batch_norm_sees_each_micro_batch_alone_and_all_share_the_key():
     np.testing.assert_allclose(found, expected, rtol=1e-10, atol=1e-10)
 
 
-@each_preconditioner(fast=["default", "kronecker"])
+@each_preconditioner(fast=["default"])
 def test_a_step_solves_for_the_trained_parameters_alone(preconditioner):
     optimizer = tight_optimizer(
         forward_fn, loss_fn, preconditioner=preconditioner, weight_decay=0.5

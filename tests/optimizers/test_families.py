@@ -1,0 +1,27 @@
+import numpy as np
+import pytest
+
+import optimizers
+from curvature.preconditioners import Kronecker
+from tests.families import FAMILIES
+from tests.training import slow_except, train
+
+
+def assert_trains(name, **options):
+    """The loss never rises beyond rounding, and falls a hundredfold."""
+    forward_fn, loss_fn, params, batch = FAMILIES[name]()
+    optimizer = optimizers.hessian_free(forward_fn, loss_fn, **options)
+    _, infos = train(optimizer, params, lambda step: batch, steps=60)
+    assert np.all(infos.loss[1:] <= infos.loss[:-1] * (1 + 1e-5) + 1e-7)
+    assert infos.loss[-1] < infos.loss[0] / 100
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_family_trains_with_the_defaults(name):
+    assert_trains(name)
+
+
+# Models this small take the exact path by default; at their real size they take this one.
+@pytest.mark.parametrize("name", slow_except(FAMILIES, fast=["conv_autoencoder"]))
+def test_the_family_trains_with_the_kronecker_preconditioner(name):
+    assert_trains(name, preconditioner=Kronecker())
