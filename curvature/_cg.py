@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from curvature import _trees as trees
 from curvature._linearize import LinearMap
-from curvature._operator import Operator, is_flat
+from curvature._operator import Operator, is_flat, loops_for
 from curvature._stopping import Progress, Residual, StoppingRule
 from curvature._trees import PyTree
 from curvature._validation import checked_like
@@ -92,13 +92,15 @@ def conjugate_gradient(
     Args:
         operator: An `Operator`, or a function v ↦ Av.
         b: Any pytree. For an `Operator`, a pytree like its parameters or one flat vector.
-        x0: A starting point, in the form of `b`. The default is zero.
+        x0: A starting point, in the form of `b`. The default is zero, which also replaces a start
+            so far off that cancelling it would cost half of the digits.
         preconditioner: A positive definite function r ↦ M⁻¹r with M ≈ A, on the form of `b`.
         max_iterations: The budget.
         rtol: Stop when ‖b − Ax‖ ≤ rtol·‖b‖.
         stopping_rule: Replaces `max_iterations` and `rtol`; for example `RelativeProgress()`.
         keep_iterates: Keep a number of iterates that is logarithmic in the budget.
     """
+    _check_arguments(operator, b, preconditioner)
     rule = stopping_rule or Residual(rtol=rtol, max_iterations=max_iterations)
     if isinstance(operator, Operator) and not is_flat(b, operator.like):
         b = checked_like("b", b, operator.like)
@@ -110,12 +112,12 @@ def conjugate_gradient(
     milestones = jnp.array(_milestones(rule.max_iterations) if keep_iterates else [], jnp.int32)
 
     def multiply(vector: PyTree) -> PyTree:
-        return checked_like("operator(v)", operator(vector), b)
+        return checked_like("operator(v)", operator(vector), b, "b")
 
     def precondition(residual: PyTree) -> PyTree:
         if preconditioner is None:
             return residual
-        return checked_like("preconditioner(r)", preconditioner(residual), b)
+        return checked_like("preconditioner(r)", preconditioner(residual), b, "b")
 
     def measure(iteration: Array, solution: PyTree, residual: PyTree) -> Progress:
         residual_norm = jnp.sqrt(trees.dot(residual, residual))
@@ -131,15 +133,22 @@ def conjugate_gradient(
             (progress.iteration >= rule.max_iterations, Status.MAX_ITERATIONS),
         )
 
+    def warm_start(guess: PyTree) -> tuple[PyTree, PyTree]:
+        solution = trees.scale(1 / unit, guess)
+        residual = trees.subtract(b, multiply(solution))
+        # The recurrence keeps the rounding error of its first residual, and would not report it.
+        is_near = trees.dot(residual, residual) * trees.epsilon(b) < b_norm**2
+        is_better_than_zero = (trees.dot(solution, trees.add(b, residual)) > 0) & (b_norm > 0)
+        is_kept = is_near | is_better_than_zero | ~trees.all_finite(guess)
+        return trees.select(is_kept, (solution, residual), (trees.zeros_like(b), b))
+
     def start() -> _Carry:
         solution, residual = trees.zeros_like(b), b
         if x0 is not None:
-            guess = trees.scale(1 / unit, checked_like("x0", x0, b))
-            solution = trees.select(b_norm == 0, solution, guess)
-            residual = trees.subtract(b, multiply(solution))
+            solution, residual = warm_start(checked_like("x0", x0, b, "b"))
         direction = precondition(residual)
         alignment = trees.dot(residual, direction)
-        progress = measure(jnp.zeros((), jnp.int32), solution, residual)
+        progress = measure(jnp.zeros_like(b_norm, jnp.int32), solution, residual)
         rule_state, status = judge(rule.init(progress), progress, alignment)
         iterates = None
         if keep_iterates:
@@ -184,9 +193,10 @@ def conjugate_gradient(
             iteration, solution, residual, direction, alignment, status, rule_state, iterates
         )
 
-    end = start()
-    if rule.max_iterations > 0:
-        end = lax.while_loop(lambda carry: carry.status == _RUNNING, iterate, end)
+    with loops_for(operator):
+        end = start()
+        if rule.max_iterations > 0:
+            end = lax.while_loop(lambda carry: carry.status == _RUNNING, iterate, end)
     solution = trees.scale(unit, end.solution)
     return CGResult(
         solution=solution,
@@ -198,6 +208,21 @@ def conjugate_gradient(
         iterates=trees.scale(unit, end.iterates),
         iterate_count=jnp.sum(milestones < end.iteration) + 1 if keep_iterates else None,
     )
+
+
+def _check_arguments(operator: object, b: PyTree, preconditioner: object) -> None:
+    if not callable(operator):
+        raise TypeError(
+            f"operator is of type {type(operator).__name__}, which cannot be called. Pass an "
+            "Operator, or a function such as lambda v: matrix @ v."
+        )
+    if preconditioner is not None and not callable(preconditioner):
+        raise TypeError(
+            f"preconditioner is of type {type(preconditioner).__name__}, which cannot be called. "
+            "Pass a function r ↦ M⁻¹r, such as preconditioner.inverse(state, operator)."
+        )
+    if not jax.tree.leaves(b):
+        raise ValueError("b has no leaves. Pass the right side as an array or a pytree of arrays.")
 
 
 def _as_inexact(leaf: ArrayLike) -> Array:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from curvature import _sharding as sharding
 from curvature import _trees as trees
 from curvature._trees import PyTree
 
@@ -35,30 +36,30 @@ def checked_params(params: PyTree) -> PyTree:
     return jax.tree.map(jnp.asarray, params)
 
 
-def checked_like(name: str, tree: PyTree, like: PyTree) -> PyTree:
+def checked_like(name: str, tree: PyTree, like: PyTree, like_name: str = "params") -> PyTree:
     """Return `tree` in the widened dtypes of `like`, having checked structure and shapes."""
     found, expected = jax.tree.structure(tree), jax.tree.structure(like)
     if found != expected:
         raise ValueError(
             f"{name} has the structure {found}, but {expected} is needed. Give {name} the same "
-            "structure as params, for example with jax.tree.map."
+            f"structure as {like_name}, for example with jax.tree.map."
         )
 
     def check(path: Any, leaf: Any, model: Any) -> jax.Array:
         label = name + jax.tree_util.keystr(path)
         if jnp.shape(leaf) != jnp.shape(model):
             raise ValueError(
-                f"{label} has shape {jnp.shape(leaf)}, but that leaf of params has shape "
-                f"{jnp.shape(model)}. Give {name} the same shapes as params."
+                f"{label} has shape {jnp.shape(leaf)}, but that leaf of {like_name} has shape "
+                f"{jnp.shape(model)}. Give {name} the same shapes as {like_name}."
             )
         if trees.is_complex(leaf) and not trees.is_complex(model):
             raise TypeError(
-                f"{label} is complex, but that leaf of params is real. Pass the real and "
+                f"{label} is complex, but that leaf of {like_name} is real. Pass the real and "
                 "imaginary parts one at a time."
             )
         return jnp.asarray(leaf).astype(trees.widened_dtype(model))
 
-    return jax.tree.map_with_path(check, tree, like)
+    return sharding.like(jax.tree.map_with_path(check, tree, like), like)
 
 
 def check_nonnegative(name: str, value: Any) -> None:
@@ -69,6 +70,12 @@ def check_nonnegative(name: str, value: Any) -> None:
         raise ValueError(f"{name} is {value}. Pass a finite, non-negative number.")
 
 
+def check_fraction(name: str, value: Any) -> None:
+    check_nonnegative(name, value)
+    if not isinstance(value, jax.core.Tracer) and value > 1:
+        raise ValueError(f"{name} is {value}. Pass a number between 0 and 1.")
+
+
 def checked_count(name: str, value: Any, minimum: int = 1) -> int:
     """Return a value that fixes shapes or loop lengths as a Python integer."""
     if isinstance(value, jax.core.Tracer):
@@ -76,7 +83,7 @@ def checked_count(name: str, value: Any, minimum: int = 1) -> int:
             f"{name} is traced, but it fixes shapes. Pass a Python integer; under "
             f"optax.inject_hyperparams, add {name!r} to static_args."
         )
-    is_integer = jnp.ndim(value) == 0 and np.issubdtype(np.asarray(value).dtype, np.integer)
+    is_integer = np.ndim(value) == 0 and np.issubdtype(np.asarray(value).dtype, np.integer)
     if not is_integer or value < minimum:
         raise ValueError(f"{name} is {value!r}. Pass an integer, {minimum} or more.")
     return int(value)

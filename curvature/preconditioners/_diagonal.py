@@ -10,7 +10,7 @@ from jax import Array
 from curvature import _trees as trees
 from curvature._operator import Operator
 from curvature._trees import PyTree
-from curvature._validation import checked_count
+from curvature._validation import check_fraction, checked_count
 from curvature.preconditioners._protocol import Inverse, on_vectors_of, shifts_of
 
 
@@ -39,6 +39,9 @@ class Diagonal:
 
     decay: float = 0.95
 
+    def __post_init__(self) -> None:
+        check_fraction("decay", self.decay)
+
     def init(self, params: PyTree) -> DiagonalState:
         return DiagonalState(jnp.zeros((), jnp.int32), trees.zeros_like(trees.to_real(params)))
 
@@ -63,6 +66,7 @@ class SquaredGradients:
     samples: int = 16
 
     def __post_init__(self) -> None:
+        check_fraction("exponent", self.exponent)
         checked_count("samples", self.samples)
 
     def init(self, params: PyTree) -> PyTree:
