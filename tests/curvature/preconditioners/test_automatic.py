@@ -1,0 +1,52 @@
+"""Which preconditioner the default chooses. Only shapes are traced; nothing is computed."""
+
+import jax
+import numpy as np
+import pytest
+
+import curvature
+from curvature.preconditioners import Automatic, Kronecker, Nystrom, OutputSpace, ParameterSpace
+from tests import tiny_models
+
+
+def choice(automatic, inputs, hidden, outputs, examples, dtype, **options):
+    def shaped(*shape):
+        return jax.ShapeDtypeStruct(shape, dtype)
+
+    def choose(params, batch):
+        operator = curvature.gauss_newton(
+            tiny_models.two_layers, tiny_models.squared_error, params, batch=batch, **options
+        )
+        chosen.append(type(automatic.choose(operator)))
+
+    chosen = []
+    params = dict(w1=shaped(inputs, hidden), b1=shaped(hidden), w2=shaped(hidden, outputs))
+    with jax.enable_x64(dtype == np.float64):
+        jax.eval_shape(
+            choose, params, dict(x=shaped(examples, inputs), y=shaped(examples, outputs))
+        )
+    return chosen.pop()
+
+
+@pytest.mark.parametrize("microbatch_size", [None, 16])
+@pytest.mark.parametrize(
+    ("problem", "expected"),
+    [
+        pytest.param((1, 2, 1, 1_000_000, np.float64), ParameterSpace, id="classical_fit"),
+        pytest.param((2, 64, 1, 1000, np.float64), ParameterSpace, id="few_parameters"),
+        pytest.param((64, 64, 1, 500, np.float64), OutputSpace, id="few_outputs"),
+        pytest.param((128, 128, 1, 20_000, np.float64), Nystrom, id="many_of_both"),
+        pytest.param((784, 256, 784, 1000, np.float32), Kronecker, id="autoencoder"),
+        pytest.param((784, 512, 10, 500, np.float32), Kronecker, id="classifier"),
+        pytest.param((8, 8, 60_000, 256, np.float32), Kronecker, id="many_classes"),
+    ],
+)
+def test_the_choice_follows_the_shapes_of_the_whole_problem(problem, expected, microbatch_size):
+    assert choice(Automatic(), *problem, microbatch_size=microbatch_size) is expected
+
+
+def test_a_jacobian_beyond_the_memory_budget_is_not_formed():
+    problem = 64, 64, 1, 500, np.float64
+    jacobian_bytes = 8 * 500 * (64 * 64 + 2 * 64)
+    assert choice(Automatic(memory_budget=jacobian_bytes - 1), *problem) is not OutputSpace
+    assert choice(Automatic(memory_budget=0), *problem) is Kronecker

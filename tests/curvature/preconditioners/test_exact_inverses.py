@@ -1,0 +1,122 @@
+"""The preconditioners that can be exact, against a dense inverse."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import curvature
+from curvature.preconditioners import Nystrom, OutputSpace, ParameterSpace
+from tests import oracles, tiny_models
+from tests.oracles import assert_close, flat, normal
+from tests.tiny_models import Model, squared_error
+
+pytestmark = pytest.mark.usefixtures("float64")
+DAMPING = 0.01
+
+
+def few_parameters():
+    return tiny_models.mlp(hidden=2)
+
+
+def softmax():
+    return tiny_models.mlp(hidden=6)
+
+
+def masked_logit():
+    model = softmax()
+    return model._replace(
+        forward_fn=lambda params, batch: (
+            model.forward_fn(params, batch) + np.array([0, 0, -np.inf])
+        ),
+        batch=model.batch | {"y": model.batch["y"] % 2},
+    )
+
+
+def grouped(boundary_points=3):
+    def forward_fn(params, batch):
+        inside, edge = (tiny_models.two_layers(params, {"x": x}) for x in batch["points"])
+        return jnp.sin(inside).sum(-1), edge
+
+    points = normal(10, 5, 3), normal(11, boundary_points, 3)
+    batch = {"points": points, "y": (normal(12, 5), normal(13, boundary_points, 3))}
+    return Model(forward_fn, squared_error, softmax().params, batch)
+
+
+def groups_of_equal_length():
+    return grouped(boundary_points=5)
+
+
+def batch_norm(examples=6):
+    def forward_fn(params, batch):
+        hidden = jax.nn.standardize(batch["x"] @ params["w1"], axis=0) + params["b1"]
+        return jnp.tanh(hidden) @ params["w2"]
+
+    return tiny_models.mlp(hidden=6, examples=examples)._replace(forward_fn=forward_fn)
+
+
+def batch_norm_with_more_outputs_than_parameters():
+    return batch_norm(examples=16)
+
+
+def loss_that_couples_examples():
+    def loss_fn(outputs, batch):
+        return jax.nn.logsumexp(outputs)
+
+    return softmax()._replace(loss_fn=loss_fn)
+
+
+def inverses_and_matrix(model, *preconditioners):
+    forward_fn, loss_fn, params, batch, _ = model
+
+    @jax.jit
+    def compute(params):
+        operator = curvature.gauss_newton(forward_fn, loss_fn, params, batch=batch, damping=DAMPING)
+
+        def inverse_of(preconditioner):
+            state = preconditioner.update(preconditioner.init(params), operator, jax.random.key(0))
+            return jax.vmap(preconditioner.inverse(state, operator))(jnp.eye(operator.shape[0]))
+
+        matrix = oracles.dense_gauss_newton(forward_fn, loss_fn, params, batch)
+        return list(map(inverse_of, preconditioners)), matrix
+
+    inverses, matrix = jax.device_get(compute(params))
+    return inverses, matrix + DAMPING * np.eye(flat(params).size)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        few_parameters,
+        softmax,
+        pytest.param(masked_logit, marks=pytest.mark.slow),
+        grouped,
+        groups_of_equal_length,
+        batch_norm,
+        batch_norm_with_more_outputs_than_parameters,
+        pytest.param(loss_that_couples_examples, marks=pytest.mark.slow),
+    ],
+)
+def test_both_exact_preconditioners_equal_the_dense_inverse(build):
+    inverses, matrix = inverses_and_matrix(build(), ParameterSpace(), OutputSpace())
+    for inverse in inverses:
+        assert_close(inverse, np.linalg.inv(matrix))
+
+
+def test_nystrom_is_exact_beyond_the_rank_of_the_matrix_and_helps_below_it():
+    # Six examples of three classes give a rank of 12.
+    (exact, partial), matrix = inverses_and_matrix(softmax(), Nystrom(rank=16), Nystrom(rank=9))
+    assert_close(exact, np.linalg.inv(matrix), 1e-7)
+    assert_close(partial, partial.T)
+    values = np.linalg.eigvals(partial @ matrix).real
+    assert 0 < values.max() / values.min() < np.linalg.cond(matrix) / 5
+
+
+@pytest.mark.parametrize("preconditioner", [ParameterSpace(), OutputSpace()], ids=repr)
+def test_a_problem_too_large_to_factor_is_refused(preconditioner):
+    def invert(params):
+        operator = curvature.gauss_newton(jnp.tanh, lambda y: y @ y, params, damping=1.0)
+        preconditioner.inverse(None, operator)
+
+    with pytest.raises(ValueError, match="Use the Kronecker"):
+        jax.eval_shape(invert, np.zeros(100_000))
