@@ -1,0 +1,133 @@
+"""`minimize` against SciPy, on a decaying exponential with an offset."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import scipy.optimize
+
+import optimizers
+from curvature import Status
+from tests.oracles import assert_close, normal
+
+pytestmark = pytest.mark.usefixtures("float64")
+TIMES = np.linspace(0, 4, 25)
+START, TRUTH = np.array([1.0, 0.3, 0.0]), np.array([3.0, 1.2, 0.5])
+MAX_STEPS = 400
+refused_at_rounding = pytest.mark.xfail(strict=True, reason="steps of rounding size are refused")
+stops_too_soon = pytest.mark.xfail(strict=True, reason="a held-back step counts as convergence")
+
+
+def curve(params, times, xp=np):
+    return params[0] * xp.exp(-params[1] * times) + params[2]
+
+
+NOISY = curve(TRUTH, TIMES) + 0.05 * normal(0, 25)
+SOLUTION = scipy.optimize.least_squares(
+    lambda p: curve(p, TIMES) - NOISY, START, jac="cs", xtol=1e-15, ftol=1e-15, gtol=1e-15
+).x
+
+
+def forward_fn(params, batch, context):
+    values = curve(params / context["units"], batch["t"], jnp)
+    # A `slope` of −1 reverses the derivative and leaves the value, so that every step goes uphill.
+    frozen = jax.lax.stop_gradient(values)
+    return frozen + context["slope"] * (values - frozen)
+
+
+def loss_fn(values, batch):
+    return jnp.mean((values - batch["y"]) ** 2) / 2
+
+
+@jax.jit
+def compiled_fit(start, y, context, init_damping, rate, rtol):
+    optimizer = optax.chain(
+        optimizers.hessian_free(forward_fn, loss_fn, init_damping=init_damping, learning_rate=rate)
+    )
+    batch = {"t": TIMES, "y": y}
+    return optimizers.minimize(
+        optimizer, start, batch=batch, context=context, max_steps=MAX_STEPS, rtol=rtol
+    )
+
+
+def fit(start=START, y=NOISY, units=(1, 1, 1), slope=1.0, init_damping=None, rate=1.0, rtol=1e-9):
+    context = {"units": np.array(units, float), "slope": slope}
+    return jax.device_get(compiled_fit(start * units, y, context, init_damping, rate, rtol))
+
+
+def test_minimize_converges_to_the_fit_of_scipy():
+    result = fit()
+    assert result.status == Status.CONVERGED and result.steps < 50
+    assert_close(result.params, SOLUTION, 1e-7)
+    assert result.state[0].count == result.steps
+
+
+@refused_at_rounding
+def test_a_fit_without_residual_converges_to_the_truth():
+    result = fit(y=curve(TRUTH, TIMES))
+    assert result.status == Status.CONVERGED
+    assert_close(result.params, TRUTH)
+
+
+@pytest.mark.parametrize(
+    "start",
+    [pytest.param(TRUTH, marks=refused_at_rounding), SOLUTION],
+    ids=["zero_gradient", "rounding_gradient"],
+)
+def test_a_start_at_the_minimum_has_converged(start):
+    result = fit(start, y=curve(TRUTH, TIMES) if start is TRUTH else NOISY)
+    assert result.status == Status.CONVERGED and result.steps < 50
+    assert_close(result.params, start, 1e-7)
+
+
+@pytest.mark.parametrize(
+    "units",
+    [pytest.param((1e6, 1e-6, 1), marks=stops_too_soon), (1e-8, 1, 1e4), (1, 1e9, 1), (1, 1e-9, 1)],
+    ids=str,
+)
+def test_badly_scaled_parameters_are_each_fitted(units):
+    result = fit(units=units)
+    assert result.status == Status.CONVERGED
+    np.testing.assert_allclose(result.params / units, SOLUTION, rtol=1e-6)
+
+
+def test_a_loose_tolerance_stops_sooner():
+    loose = fit(rtol=1e-2)
+    assert loose.status == Status.CONVERGED and loose.steps < fit().steps
+    assert_close(loose.params, SOLUTION, 1e-2)
+
+
+@pytest.mark.parametrize("init_damping", [1e12, 1e30])
+def test_steps_that_a_huge_damping_holds_back_are_not_convergence(init_damping):
+    result = fit(init_damping=init_damping)
+    assert result.status == Status.CONVERGED
+    assert_close(result.params, SOLUTION, 1e-7)
+
+
+def test_refused_steps_are_not_convergence():
+    result = fit(slope=-1.0)
+    assert result.status != Status.CONVERGED
+    assert_close(result.params, START, 1e-9)
+
+
+@pytest.mark.parametrize("rate", [0.0, pytest.param(1e-12, marks=stops_too_soon)])
+def test_steps_that_the_learning_rate_holds_back_are_not_convergence(rate):
+    result = fit(rate=rate)
+    assert (result.status, result.steps) == (Status.MAX_ITERATIONS, MAX_STEPS)
+
+
+def test_nan_in_the_data_is_reported_without_spending_the_budget():
+    result = fit(y=np.append(np.nan, NOISY[1:]))
+    assert result.status == Status.NON_FINITE and result.steps < 10
+    np.testing.assert_array_equal(result.params, START)
+
+
+def test_without_jit_or_a_batch_minimize_solves_the_problem_of_rosenbrock():
+    def residuals(p):
+        return 10 * (p["y"] - p["x"] ** 2), 1 - p["x"]
+
+    optimizer = optimizers.hessian_free(residuals, lambda r: r[0] ** 2 + r[1] ** 2)
+    result = optimizers.minimize(optimizer, {"x": -1.2, "y": 1.0})
+    assert result.status == Status.CONVERGED
+    assert_close(result.params, [1, 1], 1e-7)
