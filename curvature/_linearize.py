@@ -1,6 +1,7 @@
 """The one way to linearize."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -25,17 +26,14 @@ def pullback(
     fn: Callable[[PyTree], tuple[PyTree, Any]], point: PyTree
 ) -> tuple[PyTree, LinearMap, Any]:
     """Run `fn`, which returns (value, aux), once. Return the value, u ↦ Jᵀu and aux."""
-    try:
-        value, pull, aux = jax.vjp(fn, point, has_aux=True)
-    except ValueError as error:
-        if "while_loop" not in str(error):
-            raise
-        raise ValueError(
-            "forward_fn or loss_fn differentiates through lax.while_loop (or a fori_loop with "
-            "traced bounds), which has no reverse-mode derivative. Use lax.scan with a fixed "
-            "number of steps, or give the loop a jax.custom_vjp rule."
-        ) from error
-    return value, lambda cotangent: pull(sharding.like(cotangent, value))[0], aux
+    with _explaining_while_loops():
+        value, vjp, aux = jax.vjp(fn, point, has_aux=True)
+
+    def pull(cotangent: PyTree) -> PyTree:
+        with _explaining_while_loops():
+            return vjp(sharding.like(cotangent, value))[0]
+
+    return value, pull, aux
 
 
 def linearize(fn: Callable[[PyTree], tuple[PyTree, Any]], point: PyTree) -> Linearization:
@@ -47,3 +45,17 @@ def linearize(fn: Callable[[PyTree], tuple[PyTree, Any]], point: PyTree) -> Line
     value, pull, aux = pullback(fn, point)
     _, push, _ = pullback(lambda cotangent: (pull(cotangent), None), trees.zeros_like(value))
     return Linearization(value, push, pull, aux)
+
+
+@contextlib.contextmanager
+def _explaining_while_loops() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        if "while_loop" not in str(error):
+            raise
+        raise ValueError(
+            "forward_fn or loss_fn differentiates through lax.while_loop (or a fori_loop with "
+            "traced bounds), which has no reverse-mode derivative. Use lax.scan with a fixed "
+            "number of steps, or give the loop a jax.custom_vjp rule."
+        ) from error
