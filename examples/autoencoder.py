@@ -137,7 +137,9 @@ def draw(runs: Sequence[Run], images: np.ndarray, path: Path) -> None:
     for run in runs:
         curves.semilogy(run.seconds, run.errors, marker=".", label=run.name)
     curves.set(xlabel="Seconds of training", ylabel="Squared error per image")
-    curves.set_yticks([1, 2, 5, 10, 20, 50, 100], ["1", "2", "5", "10", "20", "50", "100"])
+    ticks = [1, 2, 3, 5, 10, 20, 30, 50, 100, 200]
+    curves.set_yticks(ticks, [str(tick) for tick in ticks])
+    curves.minorticks_off()
     curves.set_ylim(0.8 * min(min(run.errors) for run in runs), 1.2 * runs[0].errors[0])
     curves.grid(alpha=0.3)
     curves.legend()
