@@ -7,24 +7,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array
+from jax import Array, lax
 
 from curvature import Residual, Status, StoppingRule
 from curvature import _trees as trees
+from curvature._convolutions import with_fast_convolutions
 from curvature._trees import PyTree
 from curvature._validation import check_nonnegative, checked_params
 from curvature.preconditioners import Preconditioner
 from optimizers._curvatures import Function
-from optimizers._damping import (
-    DampingRule,
-    Review,
-    initial_damping,
-    keep_in_range,
-    predicted_decrease,
-    review_step,
-)
-from optimizers._line_search import LineSearch, take_every_step
+from optimizers._damping import DampingRule, initial_damping, keep_in_range
+from optimizers._line_search import LineSearch
 from optimizers._model import LocalModel, Objective, as_update
+from optimizers._review import Review, count_noisy_steps, predicted_decrease, review_step
 from optimizers._state import HessianFreeInfo, HessianFreeState, LastStep
 from optimizers._steps import StepRule
 
@@ -39,7 +34,7 @@ class Algorithm:
     preconditioner: Preconditioner | None
     stopping_rule: StoppingRule | None
     step_rule: StepRule
-    line_search: LineSearch | None
+    line_search: LineSearch
     damping_rule: DampingRule | Callable[[Array, Array], Array] | None
 
     def __post_init__(self) -> None:
@@ -59,7 +54,7 @@ class Algorithm:
         return HessianFreeState(
             count=zero(jnp.int32),
             damping=zero() if self.init_damping is None else jnp.array(self.init_damping, dtype),
-            last_step=LastStep(trees.zeros_like(params), zero(), zero(), zero()),
+            last_step=LastStep(trees.zeros_like(params), zero(), zero(), zero(), zero(jnp.int32)),
             preconditioner_state=self.preconditioner and self.preconditioner.init(params),
             info=HessianFreeInfo(
                 zero(), zero(bool), zero(), zero(jnp.int32), zero(jnp.int32), zero(), zero()
@@ -83,45 +78,54 @@ class Algorithm:
         params = checked_params(params)
         # A state restored from a checkpoint holds NumPy arrays.
         state = jax.tree.map(jnp.asarray, state)
-        matrix_key, preconditioner_key = jax.random.split(_step_key(state.count))
+        given = dict(batch=batch, context=context, curvature_batch=curvature_batch)
+        return with_fast_convolutions(
+            lambda: self._step(grads, state, params, value_fn=value_fn, **given)
+        )
 
-        model = self.objective.local_model(
-            params, grads, matrix_key,
-            batch=batch, context=context, curvature_batch=curvature_batch, value_fn=value_fn,
-        )  # fmt: skip
+    def _step(
+        self, grads: PyTree, state: HessianFreeState, params: PyTree, **given: Any
+    ) -> tuple[PyTree, HessianFreeState]:
+        matrix_key, sample_key = jax.random.split(_step_key(state.count))
+        last = state.last_step
+
+        model = self.objective.local_model(params, grads, matrix_key, **given)
+        model = dataclasses.replace(model, noisy_steps=count_noisy_steps(model, last))
         model = model.damped(self._damping(model, state))
-        model, preconditioner_state = self._precondition(model, state, preconditioner_key)
-        proposal = self.step_rule.propose(model, state.last_step.memory, self._stopping(model))
-        search_fn = self.line_search.search if self.line_search else take_every_step
-        search = search_fn(model, proposal.step, self._rate(state))
-        review = review_step(model, proposal, search, state.last_step)
+        model, preconditioner_state = self._precondition(model, state, sample_key)
+        proposal = self.step_rule.propose(model, last.memory, self._stopping(model))
+        rate = self._rate(state)
+        search = self.line_search.search(model, proposal, rate)
+        review = review_step(model, proposal, search, last)
         damping = self._adapt(model.damping, review)
 
-        is_finite = (proposal.solve.status != Status.NON_FINITE) & trees.all_finite(
-            (model.value, proposal.curvature, search.rate, preconditioner_state)
+        updates = as_update(search.step, params)
+        gradient_norm, step_norm = trees.norm(model.loss_gradient), trees.norm(updates)
+        is_finite = (proposal.cg_status != Status.NON_FINITE) & trees.all_finite(
+            (model.value, gradient_norm, proposal.curvature, step_norm)
         )
-        updates = as_update(trees.scale(search.rate, search.step), params)
-        accepted = is_finite & search.accepted & trees.all_finite(updates)
-        updates = trees.select(accepted, updates, trees.zeros_like(updates))
-        predicted = predicted_decrease(model, proposal.step, proposal.curvature)
-        last_step = LastStep(proposal.memory, search.rate, predicted, search.value)
-        last_step = trees.select(accepted, last_step, trees.zeros_like(last_step))
-        carried = trees.select(
-            is_finite,
-            (damping, last_step, preconditioner_state),
-            (state.damping, state.last_step, state.preconditioner_state),
+        accepted = is_finite & (search.fraction > 0)
+        this_step = LastStep(
+            memory=trees.select(accepted, proposal.memory, trees.zeros_like(last.memory)),
+            rate=rate * search.fraction,
+            predicted_decrease=predicted_decrease(model, proposal.step, proposal.curvature),
+            objective=jnp.where(accepted, search.value, model.value),
+            noisy_steps=model.noisy_steps,
         )
         ratio = review.reduction_ratio
         info = HessianFreeInfo(
             loss=model.loss,
             accepted=accepted,
             reduction_ratio=jnp.where(is_finite & jnp.isfinite(ratio), ratio, 0),
-            cg_iterations=proposal.solve.iterations,
-            cg_status=jnp.where(is_finite, proposal.solve.status, jnp.int32(Status.NON_FINITE)),
-            gradient_norm=trees.norm(model.loss_gradient),
-            step_norm=trees.norm(updates),
+            cg_iterations=proposal.cg_iterations,
+            cg_status=jnp.where(is_finite, proposal.cg_status, jnp.int32(Status.NON_FINITE)),
+            gradient_norm=gradient_norm,
+            step_norm=jnp.where(accepted, step_norm, 0),
         )
-        new_state = HessianFreeState(optax.safe_increment(state.count), *carried, info)
+        damping, last = trees.select(is_finite, (damping, this_step), (state.damping, last))
+        count = optax.safe_increment(state.count)
+        new_state = HessianFreeState(count, damping, last, preconditioner_state, info)
+        updates = trees.select(accepted, updates, trees.zeros_like(updates))
         return updates, trees.cast_like(new_state, state)
 
     def _damping(self, model: LocalModel, state: HessianFreeState) -> Array:
@@ -130,11 +134,18 @@ class Algorithm:
     def _precondition(
         self, model: LocalModel, state: HessianFreeState, key: Array
     ) -> tuple[LocalModel, PyTree]:
-        if self.preconditioner is None:
+        preconditioner, old = self.preconditioner, state.preconditioner_state
+        if preconditioner is None:
             return model, None
-        updated = self.preconditioner.update(state.preconditioner_state, model.operator, key)
-        inverse = self.preconditioner.inverse(updated, model.operator)
-        return dataclasses.replace(model, inverse=inverse), updated
+
+        def learn() -> PyTree:
+            new = preconditioner.update(old, model.operator, key)
+            is_clean = trees.all_finite((new, model.value, model.gradient))
+            return trees.select(is_clean, new, old)
+
+        is_due = getattr(preconditioner, "is_due", None)
+        new = lax.cond(is_due(old, state.count), learn, lambda: old) if is_due else learn()
+        return dataclasses.replace(model, inverse=preconditioner.inverse(new, model.operator)), new
 
     def _stopping(self, model: LocalModel) -> StoppingRule:
         budget = model.inverse.iterations if model.inverse else _UNPRECONDITIONED_ITERATIONS

@@ -55,3 +55,29 @@ class Fisher:
         self, forward_fn: Function, loss_fn: Function, params: PyTree, key: Array, **options: Any
     ) -> curvature.Operator:
         return curvature.fisher(forward_fn, self.likelihood, params, **options)
+
+
+@dataclasses.dataclass(frozen=True)
+class SampledFisher:
+    """The Fisher matrix of `num_samples` targets for each example, drawn anew at each step."""
+
+    likelihood: Likelihood
+    _: dataclasses.KW_ONLY
+    num_samples: int = 1
+
+    def operator(
+        self, forward_fn: Function, loss_fn: Function, params: PyTree, key: Array, **options: Any
+    ) -> curvature.Operator:
+        return curvature.sampled_fisher(
+            forward_fn, self.likelihood, params, key=key, num_samples=self.num_samples, **options
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class EmpiricalFisher:
+    """The mean outer product of per-example gradients, which vanishes as the fit becomes exact."""
+
+    def operator(
+        self, forward_fn: Function, loss_fn: Function, params: PyTree, key: Array, **options: Any
+    ) -> curvature.Operator:
+        return curvature.empirical_fisher(forward_fn, loss_fn, params, **options)

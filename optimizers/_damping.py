@@ -1,43 +1,35 @@
-"""How the damping λ follows the quality of the steps."""
+"""How the damping λ starts, and how it follows the quality of the steps."""
 
 import dataclasses
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from curvature import _trees as trees
-from optimizers._line_search import SearchResult
-from optimizers._model import LocalModel, Proposal
-from optimizers._state import LastStep
+from optimizers._model import LocalModel
+from optimizers._review import Review
 
-
-class Review(NamedTuple):
-    """The evidence that a damping rule gets. No field changes with the scale of the loss.
-
-    Attributes:
-        reduction_ratio: Actual over predicted decrease of this step, on its own batch. It is NaN
-            if the objective after the step is, and 1 if both decreases are lost in rounding.
-        transfer_ratio: The last step's decrease on this batch, which it had not seen, over the
-            decrease predicted on its own. It is near 1 without noise and below 0 where the step
-            fitted noise. It is NaN on a repeated batch, or where it is not known.
-        last_rate: The fraction of the last step that was taken.
-    """
-
-    reduction_ratio: Array
-    transfer_ratio: Array
-    last_rate: Array
+# The constants of NoiseAware were chosen on the benchmarks; docs/algorithm.md gives the reasons.
+_NEGLIGIBLE_SHARE = 0.01
+_NOISY_SHARE = 0.15
+_TRANSFER_MARGIN = 0.3
+_GAIN = 0.3
 
 
 class DampingRule(Protocol):
     """Sets the next step's λ. A plain function `(damping, reduction_ratio) -> damping` will do."""
 
-    def update(self, damping: Array, review: Review) -> Array: ...
+    def update(self, damping: Array, review: Review) -> Array:
+        """Return the next λ."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LevenbergMarquardt:
-    """Multiply λ by `factor` if ρ < 1/4 or ρ is NaN, and divide by it if ρ > 3/4."""
+    """Multiply λ by `factor` if ρ < 1/4 or ρ is NaN, and divide by it if ρ > 3/4.
+
+    On mini-batches ρ is flattered by the noise that the step has fitted, and λ keeps falling.
+    """
 
     factor: float = 1.5
 
@@ -49,41 +41,40 @@ class LevenbergMarquardt:
 
 @dataclasses.dataclass(frozen=True)
 class NoiseAware:
-    """Follow ρ on a fixed batch, and keep steps from fitting the noise of changing ones."""
+    """Follow ρ on a repeated batch, and keep steps from fitting the noise of changing ones.
+
+    On a repeated batch λ may fall to rounding level. On changing batches it follows the transfer
+    ratio where that is measured, and otherwise holds its share of the step's curvature near 15%.
+    It reads only ratios, so scaling the loss scales λ and changes no step.
+    """
 
     def update(self, damping: Array, review: Review) -> Array:
-        ratio = review.reduction_ratio
-        exact = jnp.where(ratio > 3 / 4, 1 / 5, jnp.where(ratio >= 1 / 4, 1, 3))
-        noisy = jnp.where(ratio > 3 / 4, 2 / 3, jnp.where(ratio >= 1 / 4, 1, 1.5))
-        return damping * jnp.where(jnp.isnan(review.transfer_ratio), exact, noisy)
+        factor = jnp.where(review.is_noisy, _against_noise(review), _against_nonlinearity(review))
+        return damping * factor
 
 
-def predicted_decrease(model: LocalModel, step: Array, curvature: Array) -> Array:
-    """Return q(0) − q(step) for the undamped model, given the step's damped curvature."""
-    undamped = curvature - model.damping * trees.dot(step, step)
-    return -trees.dot(model.gradient, step) - undamped / 2
+def _against_nonlinearity(review: Review) -> Array:
+    ratio, share = review.reduction_ratio, review.damping_share
+    is_poor = ~(ratio >= 1 / 4) | (review.search_fraction < 1)
+    # A λ that hardly touches this step may be freezing parameters of another scale. It keeps
+    # falling while the line search copes, and jumps back to where it matters if that ends.
+    is_idle = (share < _NEGLIGIBLE_SHARE) & (review.search_fraction >= 1 / 4)
+    raised = jnp.maximum(3, _NEGLIGIBLE_SHARE / jnp.maximum(share, 1e-30))
+    return jnp.select([is_idle, is_poor, ratio > 3 / 4], [1 / 10, raised, 1 / 5], 1)
 
 
-def review_step(
-    model: LocalModel, proposal: Proposal, search: SearchResult, last: LastStep
-) -> Review:
-    predicted = predicted_decrease(model, proposal.step, proposal.curvature)
-    actual = model.value - search.whole_step_value
-    # A step too short to measure says that λ is too large, if anything.
-    is_lost = (jnp.abs(predicted) <= model.rounding) & (jnp.abs(actual) <= model.rounding)
-    ratio = jnp.where(is_lost, 1, actual / jnp.abs(predicted))
+def _against_noise(review: Review) -> Array:
+    def odds(share: Array | float) -> Array | float:
+        return share / (1 - share)
 
-    transfer = jnp.full_like(ratio, jnp.nan)
-    if proposal.last_curvature is not None:
-        # This batch's model, moved back to where the last step began, gives that step's decrease.
-        curvature = proposal.last_curvature - model.damping * trees.dot(last.memory, last.memory)
-        decrease = predicted_decrease(model, last.memory, proposal.last_curvature)
-        decrease += last.rate * curvature
-        change = jnp.abs(model.value - last.objective)
-        is_new_batch = change > model.rounding + last.predicted_decrease / 100
-        is_known = is_new_batch & (last.predicted_decrease > 0)
-        transfer = jnp.where(is_known, decrease / last.predicted_decrease, jnp.nan)
-    return Review(ratio, transfer, last.rate)
+    by_share = jnp.clip((odds(_NOISY_SHARE) / odds(review.damping_share)) ** _GAIN, 0.1, 1.5)
+    # At the noise floor a step gains nothing on a new batch. The margin then raises λ, and since
+    # it shrinks as λ takes over, λ grows linearly: the 1/t rate of stochastic approximation.
+    surplus = review.transfer_ratio - _TRANSFER_MARGIN * (1 - review.damping_share)
+    by_transfer = jnp.exp(-_GAIN * jnp.minimum(review.last_rate, 1) * jnp.clip(surplus, -2, 2))
+    factor = jnp.where(jnp.isnan(review.transfer_ratio), by_share, by_transfer)
+    has_failed = ~(review.reduction_ratio > 0) | (review.search_fraction < 1)
+    return jnp.where(has_failed, 2, factor)
 
 
 def initial_damping(model: LocalModel, damping: Array) -> Array:
@@ -93,9 +84,9 @@ def initial_damping(model: LocalModel, damping: Array) -> Array:
         length = trees.norm(model.gradient)
         direction = trees.scale(1 / length, model.gradient)
         curvature = jnp.abs(model.operator.gram([direction])[0, 0])
-        # Where the loss is flat, this keeps the first step within a few times the parameters' size.
+        # Where the loss is flat, this keeps the first step within reach of the parameters' size.
         floor = length / (1 + trees.norm(model.params))
-        return jnp.where(length == 0, 0, 0.1 * jnp.maximum(curvature, floor))
+        return jnp.where(length == 0, 0, jnp.maximum(curvature, floor) / 10)
 
     return lax.cond(damping > 0, lambda: damping, from_curvature)
 

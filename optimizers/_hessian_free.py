@@ -15,9 +15,10 @@ from curvature.preconditioners import Automatic, Preconditioner, SquaredGradient
 from optimizers._algorithm import Algorithm
 from optimizers._curvatures import Curvature, Function, GaussNewton
 from optimizers._damping import DampingRule, LevenbergMarquardt, NoiseAware
-from optimizers._line_search import Armijo, LineSearch
+from optimizers._line_search import Armijo, LineSearch, NoSearch
 from optimizers._model import Objective
-from optimizers._steps import Backtracking, LastIterate, StepRule, Subspace
+from optimizers._steps import Backtracking, LastIterate, StepRule
+from optimizers._subspace import Subspace
 
 
 def hessian_free(
@@ -71,6 +72,13 @@ def hessian_free(
     """
     check_nonnegative("weight_decay", weight_decay)
     check_reduction(reduction)
+    _check_part("curvature", curvature, "operator", GaussNewton)
+    _check_part("preconditioner", preconditioner, "inverse", Automatic)
+    _check_part("stopping_rule", stopping_rule, "update", RelativeProgress)
+    _check_part("step_rule", step_rule, "propose", Subspace)
+    _check_part("line_search", line_search, "search", Armijo)
+    if isinstance(damping_rule, type) or not callable(damping_rule):
+        _check_part("damping_rule", damping_rule, "update", NoiseAware)
     objective = Objective(
         forward_fn=forward_fn,
         loss_fn=loss_fn,
@@ -88,7 +96,7 @@ def hessian_free(
         preconditioner=preconditioner,
         stopping_rule=stopping_rule,
         step_rule=step_rule or LastIterate(),
-        line_search=line_search,
+        line_search=line_search or NoSearch(),
         damping_rule=damping_rule,
     )
     return optax.GradientTransformationExtraArgs(algorithm.init, algorithm.update)
@@ -135,3 +143,13 @@ def martens_hessian_free(
         microbatch_size=microbatch_size,
         axis_name=axis_name,
     )
+
+
+def _check_part(name: str, part: object, method: str, example: type) -> None:
+    if part is None and name != "curvature":
+        return
+    if isinstance(part, type) or not hasattr(part, method):
+        raise TypeError(
+            f"{name} is {part!r}. Pass an instance with the method {method}, such as "
+            f"{example.__name__}()."
+        )

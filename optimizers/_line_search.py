@@ -8,45 +8,58 @@ from jax import Array, lax
 
 from curvature import _trees as trees
 from curvature._trees import PyTree
-from curvature._validation import checked_count
-from optimizers._model import LocalModel
+from curvature._validation import check_fraction, checked_count
+from optimizers._model import LocalModel, Proposal
 
 
 class SearchResult(NamedTuple):
-    """The outcome of a line search. The update is `rate` times `step`.
+    """The outcome of a line search.
 
     Attributes:
-        step: The proposed step, or the search's correction of it.
-        rate: The learning rate, shortened by the search.
-        accepted: False if no length was good enough; the update is then zero.
-        whole_step_value: The objective after all of `step`, from which the damping is judged.
-        value: The objective after the update.
+        step: What is added to the parameters, learning rate included.
+        fraction: The part of the learning rate that the search kept; 0 refuses the step.
+        value: The objective after `step`.
+        trial_rate: The multiple of the proposed step from which the damping is judged.
+        trial_value: The objective there.
     """
 
     step: PyTree
-    rate: Array
-    accepted: Array
-    whole_step_value: Array
+    fraction: Array
     value: Array
+    trial_rate: Array
+    trial_value: Array
 
 
 class LineSearch(Protocol):
     """Decides how far to go."""
 
-    def search(self, model: LocalModel, step: PyTree, learning_rate: Array) -> SearchResult: ...
+    def search(self, model: LocalModel, proposal: Proposal, learning_rate: Array) -> SearchResult:
+        """Return the step to take."""
 
 
 class _Trials(NamedTuple):
     failures: Array
-    rate: Array
+    fraction: Array
     accepted: Array
-    whole_step_value: Array
     value: Array
+    trial_value: Array
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Armijo:
-    """Shorten the update until the objective falls by `sufficient_decrease` of its slope."""
+    """Shorten the update s until f(θ + s) ≤ f(θ) + sufficient_decrease·gᵀs, up to rounding.
+
+    A try costs a forward pass. With an exact preconditioner the search follows a curve, bent so
+    that the outputs move as the linear model said they would. That is the geodesic acceleration
+    of Transtrum and Sethna (2012), by finite differences and repeated. It allows far longer steps
+    along curved valleys, for about two gradients a round.
+
+    Attributes:
+        sufficient_decrease: The fraction of the slope that a step must realize.
+        shrink: The factor between tries.
+        max_tries: After this many, the step is refused.
+        corrections: The most rounds of bending; 0 searches along a straight line.
+    """
 
     sufficient_decrease: float = 0.01
     shrink: float = 0.5
@@ -56,61 +69,84 @@ class Armijo:
     def __post_init__(self) -> None:
         checked_count("max_tries", self.max_tries)
         checked_count("corrections", self.corrections, minimum=0)
+        check_fraction("sufficient_decrease", self.sufficient_decrease)
         if not 0 < self.shrink < 1:
             raise ValueError(f"shrink is {self.shrink}. Pass a number between 0 and 1.")
 
-    def search(self, model: LocalModel, step: PyTree, learning_rate: Array) -> SearchResult:
-        slope = jnp.minimum(trees.dot(model.gradient, step), 0)
+    def search(self, model: LocalModel, proposal: Proposal, learning_rate: Array) -> SearchResult:
+        slope = jnp.minimum(trees.dot(model.gradient, proposal.step), 0)
+        trial_rate = jnp.where(proposal.is_averaged, learning_rate, 1)
+        bend = None
         if self.corrections and model.inverse is not None and model.inverse.exact:
-            step = _follow_the_bend(model, step, self.corrections)
+            bend = _find_bend(model, proposal.step, self.corrections)
 
-        # The first round tries the whole step, which serves as a try only at a learning rate of 1.
+        def path(rate: Array) -> PyTree:
+            straight = trees.scale(rate, proposal.step)
+            return straight if bend is None else trees.add_scaled(straight, rate**2, bend)
+
+        # The first round is the trial, which counts as a try only if it is at the learning rate.
         # One loop for both keeps a second copy of the model out of the compiled step.
         def attempt(trials: _Trials) -> _Trials:
-            is_first = trials.failures < 0
-            rate = jnp.where(
-                is_first, 1, learning_rate * self.shrink ** trials.failures.astype(slope.dtype)
-            )
-            value = model.value_at(trees.scale(rate, step))
-            is_try = ~is_first | (learning_rate == 1)
-            bound = model.value + self.sufficient_decrease * rate * slope + model.rounding
+            is_trial = trials.failures < 0
+            failures = jnp.maximum(trials.failures, 0)
+            fraction = self.shrink ** failures.astype(slope.dtype)
+            rate = jnp.where(is_trial, trial_rate, learning_rate * fraction)
+            value = model.value_at(path(rate))
+            is_try = ~is_trial | (trial_rate == learning_rate)
             return _Trials(
-                failures=jnp.maximum(trials.failures, 0) + is_try.astype(jnp.int32),
-                rate=rate,
-                accepted=is_try & jnp.isfinite(value) & (value <= bound),
-                whole_step_value=jnp.where(is_first, value, trials.whole_step_value),
+                failures=failures + is_try.astype(jnp.int32),
+                fraction=fraction,
+                accepted=is_try & jnp.isfinite(value) & (value <= ceiling + rate * required_slope),
                 value=value,
+                trial_value=jnp.where(is_trial, value, trials.trial_value),
             )
 
         def goes_on(trials: _Trials) -> Array:
             is_usable = jnp.isfinite(model.value + slope)
             return is_usable & ~trials.accepted & (trials.failures < self.max_tries)
 
+        ceiling, required_slope = model.value + model.rounding, self.sufficient_decrease * slope
         start = _Trials(jnp.int32(-1), learning_rate, jnp.array(False), model.value, model.value)
         end = lax.while_loop(goes_on, attempt, start)
-        return SearchResult(step, end.rate, end.accepted, end.whole_step_value, end.value)
+        fraction = jnp.where(end.accepted, end.fraction, 0)
+        step = path(learning_rate * fraction)
+        return SearchResult(step, fraction, end.value, trial_rate, end.trial_value)
 
 
-def take_every_step(model: LocalModel, step: PyTree, learning_rate: Array) -> SearchResult:
-    """Stand in for a line search that is switched off."""
-    value = model.value_at(step)
-    return SearchResult(step, learning_rate, jnp.array(True), value, value)
+class NoSearch:
+    """Stands in for a line search that is switched off."""
+
+    def search(self, model: LocalModel, proposal: Proposal, learning_rate: Array) -> SearchResult:
+        one, step = jnp.ones_like(learning_rate), trees.scale(learning_rate, proposal.step)
+        whole = model.value_at(proposal.step)
+        value = lax.cond(learning_rate == 1, lambda: whole, lambda: model.value_at(step))
+        return SearchResult(step, one, value, one, whole)
 
 
-def _follow_the_bend(model: LocalModel, straight: PyTree, rounds: int) -> PyTree:
-    """Correct a step so that the outputs move as the linear model said that they would."""
+class _Bending(NamedTuple):
+    rounds: Array
+    candidate: PyTree
+    best: PyTree
+    best_value: Array
+    goes_on: Array
+
+
+def _find_bend(model: LocalModel, step: PyTree, max_rounds: int) -> PyTree:
+    """Return the correction after which the outputs have moved by J·step, as nearly as can be."""
     inverse, expansion = model.inverse, model.operator._expansion()
     assert inverse is not None
-    limit = 0.5 * trees.norm(straight)
+    # A larger correction is no longer a higher-order term, and cannot be trusted.
+    limit = trees.norm(step) / 2
 
-    def correct(carry: tuple) -> tuple:
-        count, candidate, best, best_value, _ = carry
-        value = model.value_at(candidate)
-        improves = (value < best_value) | (count == 0)
-        best, best_value = trees.select(improves, (candidate, value), (best, best_value))
-        correction = inverse(expansion.bend(candidate))
-        goes_on = improves & (trees.norm(correction) <= limit) & (count < rounds)
-        return count + 1, trees.subtract(straight, correction), best, best_value, goes_on
+    def correct(last: _Bending) -> _Bending:
+        bent = trees.add(step, last.candidate)
+        value = model.value_at(bent)
+        improves = (value < last.best_value) | (last.rounds == 0)
+        best = trees.select(improves, (last.candidate, value), (last.best, last.best_value))
+        candidate = trees.scale(-1, inverse(expansion.bend(bent)))
+        goes_on = improves & (trees.norm(candidate) <= limit) & (last.rounds < max_rounds)
+        return _Bending(last.rounds + 1, candidate, *best, goes_on)
 
-    start = jnp.int32(0), straight, straight, model.value, jnp.array(True)
-    return lax.while_loop(lambda carry: carry[-1], correct, start)[2]
+    zero = trees.zeros_like(step)
+    start = _Bending(jnp.int32(0), zero, zero, model.value, jnp.array(True))
+    return lax.while_loop(lambda last: last.goes_on, correct, start).best

@@ -12,11 +12,12 @@ from curvature import Status
 from curvature import _trees as trees
 from curvature._trees import PyTree
 from curvature._validation import check_nonnegative, checked_count, checked_params
+from optimizers._damping import keep_in_range
 from optimizers._state import HessianFreeState
 
-_SETTLED_STEPS = 2
-# Beyond this multiple of the λ that last made progress, a step is short because λ is large.
-_DAMPING_SLACK = 1e3
+_STALLED_STEPS = 2
+# A stall that the undamped model does not confirm is λ's doing, so λ is cut by this factor.
+_DAMPING_CUT = 1e-3
 _NON_FINITE_STEPS = 3
 
 
@@ -41,9 +42,9 @@ class _Carry(NamedTuple):
     params: PyTree
     state: PyTree
     steps: Array
-    settled_steps: Array
+    stalled_steps: Array
     non_finite_steps: Array
-    productive_damping: Array
+    converged: Array
 
 
 def minimize(
@@ -57,10 +58,10 @@ def minimize(
 ) -> FitResult:
     """Run a Hessian-free optimizer on one batch until it has converged, as one compiled loop.
 
-    The fit has converged after two steps that each moved the parameters by less than `rtol` of
-    their norm and lowered the loss by less than `rtol` of itself. A step does not count if it was
-    refused, or was short only because of the damping or a learning rate of zero. The minimum is a
-    local one.
+    After two steps that each moved the parameters by less than `rtol` of their norm and lowered the
+    loss by less than `rtol` of itself, a step without damping is tried and thrown away. The fit has
+    converged if that step is accepted and, before any shortening or learning rate, is as short or
+    promises as little. The minimum is a local one.
 
     Args:
         optimizer: `hessian_free` or `martens_hessian_free`, alone or inside optax's wrappers.
@@ -76,53 +77,60 @@ def minimize(
     check_nonnegative("rtol", tolerance)
 
     def advance(carry: _Carry) -> _Carry:
-        updates, state = optimizer.update(
-            None, carry.state, carry.params, batch=batch, context=context
+        # Trials share the loop with steps, which keeps a second update out of the compiled code.
+        is_trial = carry.stalled_steps >= _STALLED_STEPS
+        before = _own_state(carry.state)
+        least = keep_in_range(jnp.full_like(before.damping, jnp.finfo(before.damping.dtype).tiny))
+        given = _with_damping(carry.state, jnp.where(is_trial, least, before.damping))
+        updates, state = optimizer.update(None, given, carry.params, batch=batch, context=context)
+        info, last_step = _own_state(state).info, _own_state(state).last_step
+
+        short, little = tolerance * trees.norm(carry.params), tolerance * jnp.abs(info.loss)
+        stalls = (info.step_norm <= short) & (before.info.loss - info.loss <= little)
+        is_final = (info.step_norm < last_step.rate * short) | (
+            last_step.predicted_decrease <= little
         )
-        before, after = _own_state(carry.state), _own_state(state)
-        info = after.info
-        is_short = info.step_norm <= tolerance * trees.norm(carry.params)
-        decrease = before.info.loss - info.loss
-        is_small = is_short & (decrease <= tolerance * jnp.abs(info.loss))
-        # A step that λ holds back grows as λ falls.
-        is_free = (
-            (info.step_norm <= before.info.step_norm)
-            & (before.damping <= _DAMPING_SLACK * carry.productive_damping)
-            & (after.last_step.rate > 0)
-        )
-        settles = info.accepted & is_small & is_free
-        progresses = info.accepted & ~is_small
         is_non_finite = info.cg_status == Status.NON_FINITE
-        return _Carry(
+        after_step = carry._replace(
             params=optax.apply_updates(carry.params, updates),
             state=state,
             steps=carry.steps + 1,
-            settled_steps=jnp.where(progresses, 0, carry.settled_steps + settles.astype(jnp.int32)),
+            stalled_steps=jnp.where(stalls & ~is_non_finite, carry.stalled_steps + 1, 0),
             non_finite_steps=jnp.where(is_non_finite, carry.non_finite_steps + 1, 0),
-            productive_damping=jnp.where(
-                progresses | (carry.steps == 0), after.damping, carry.productive_damping
-            ),
         )
+        after_trial = carry._replace(
+            state=_with_damping(carry.state, keep_in_range(_DAMPING_CUT * before.damping)),
+            stalled_steps=jnp.int32(0),
+            converged=info.accepted & is_final,
+        )
+        return trees.select(is_trial, after_trial, after_step)
 
     def goes_on(carry: _Carry) -> Array:
-        is_open = (carry.settled_steps < _SETTLED_STEPS) & (
-            carry.non_finite_steps < _NON_FINITE_STEPS
-        )
+        is_open = ~carry.converged & (carry.non_finite_steps < _NON_FINITE_STEPS)
         return is_open & (carry.steps < max_steps)
 
-    state, zero = optimizer.init(params), jnp.int32(0)
-    start = _Carry(params, state, zero, zero, zero, _own_state(state).damping)
+    zero = jnp.int32(0)
+    start = _Carry(params, optimizer.init(params), zero, zero, zero, jnp.array(False))
     end = lax.while_loop(goes_on, advance, start)
-    status = jnp.where(end.settled_steps < _SETTLED_STEPS, Status.MAX_ITERATIONS, Status.CONVERGED)
+    status = jnp.where(end.converged, Status.CONVERGED, Status.MAX_ITERATIONS)
     status = jnp.where(end.non_finite_steps > 0, Status.NON_FINITE, status)
     return FitResult(end.params, end.state, status.astype(jnp.int32), end.steps)
 
 
-def _own_state(state: PyTree) -> HessianFreeState:
-    def is_ours(node: Any) -> bool:
-        return isinstance(node, HessianFreeState)
+def _is_ours(node: Any) -> bool:
+    return isinstance(node, HessianFreeState)
 
-    found = [node for node in jax.tree.leaves(state, is_leaf=is_ours) if is_ours(node)]
+
+def _with_damping(state: PyTree, damping: Array) -> PyTree:
+    return jax.tree.map(
+        lambda node: node._replace(damping=damping) if _is_ours(node) else node,
+        state,
+        is_leaf=_is_ours,
+    )
+
+
+def _own_state(state: PyTree) -> HessianFreeState:
+    found = [node for node in jax.tree.leaves(state, is_leaf=_is_ours) if _is_ours(node)]
     if len(found) != 1:
         raise TypeError("optimizer must hold exactly one hessian_free or martens_hessian_free.")
     return found[0]

@@ -1,6 +1,7 @@
 """The objective near the current parameters."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -33,7 +34,9 @@ class LocalModel:
         operator: The curvature, with weight decay and damping.
         damping: λ.
         inverse: The preconditioner's approximate inverse of `operator`, or None.
+        noisy_steps: About how many steps in a row have had a new batch; 0 on a repeated one.
         value_at: step ↦ the objective after that step, by one forward pass.
+        rounded: step ↦ what is left of it once added to parameters of their own dtype.
     """
 
     params: PyTree
@@ -44,12 +47,15 @@ class LocalModel:
     operator: Operator
     damping: Array
     inverse: Inverse | None
+    noisy_steps: Array
     value_at: Callable[[PyTree], Array]
+    rounded: Callable[[PyTree], PyTree]
 
     @property
     def rounding(self) -> Array:
         """The largest change in the objective that rounding alone is taken to explain."""
-        return 8 * trees.epsilon(self.params) * jnp.abs(self.value)
+        from_params = trees.norm(jax.tree.map(jnp.multiply, self.gradient, self.params))
+        return 8 * trees.epsilon(self.params) * (jnp.abs(self.value) + from_params)
 
     def damped(self, damping: Array) -> "LocalModel":
         """Return the model with more damping."""
@@ -64,16 +70,23 @@ class Proposal(NamedTuple):
         step: The step, before the line search and the learning rate.
         curvature: stepᵀ·operator·step, damping included.
         memory: A vector like the parameters, which the rule gets back at the next step.
-        solve: The `CGResult` behind the step.
-        last_curvature: Where `memory` is the last step, its curvature under this step's operator.
-            The damping rule then learns how that step did on this batch.
+        cg_iterations: The number of CG iterations spent.
+        cg_status: The `curvature.Status` with which they ended.
+        memory_curvature: Where the rule keeps its step as `memory`, the last step's curvature
+            under this operator. The damping rule then learns how that step did on this batch.
+        damping_share: Replaces λ‖step‖² / `curvature` in the damping rule's `Review`.
+        is_averaged: Whether the step follows an average of gradients. The reduction ratio is then
+            taken after the learning rate, which saves a forward pass.
     """
 
     step: PyTree
     curvature: Array
     memory: PyTree
-    solve: Any
-    last_curvature: Array | None = None
+    cg_iterations: Array
+    cg_status: Array
+    memory_curvature: Array | None = None
+    damping_share: Array | None = None
+    is_averaged: Array | bool = False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -133,9 +146,12 @@ class Objective:
         def penalty(point: PyTree) -> Array:
             return trees.dot(point, jax.tree.map(trees.scale, decay, point)) / 2
 
-        def value_at(step: PyTree) -> Array:
+        def after(step: PyTree) -> PyTree:
             # The point is rounded as optax.apply_updates will round it.
-            moved = trees.to_real(trees.add(params, as_update(step, params)))
+            return trees.to_real(trees.add(params, as_update(step, params)))
+
+        def value_at(step: PyTree) -> Array:
+            moved = after(step)
             return problem.value(moved).astype(dtype) + penalty(moved)
 
         return LocalModel(
@@ -147,7 +163,9 @@ class Objective:
             operator=operator._shifted(decay),
             damping=jnp.zeros((), dtype),
             inverse=None,
+            noisy_steps=jnp.int32(0),
             value_at=value_at,
+            rounded=lambda step: trees.subtract(after(step), working),
         )
 
     def _decay_per_leaf(self, params: PyTree) -> PyTree:
@@ -174,4 +192,8 @@ def as_update(step: PyTree, params: PyTree) -> PyTree:
 
 
 def _on_working_form(fn: Function, params: PyTree) -> Function:
-    return lambda working, *args, **kwargs: fn(as_update(working, params), *args, **kwargs)
+    def converted(working: PyTree, *args: Any, **kwargs: Any) -> Any:
+        return fn(as_update(working, params), *args, **kwargs)
+
+    # Errors about a missing batch are worked out from the signature.
+    return functools.update_wrapper(converted, fn, assigned=(), updated=())

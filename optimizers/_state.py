@@ -13,8 +13,8 @@ class HessianFreeInfo(NamedTuple):
     Attributes:
         loss: The loss before the step, without weight decay.
         accepted: False if the update was zero because of NaN, ∞ or a failed line search.
-        reduction_ratio: Actual over predicted decrease, for the step before any shortening or
-            learning rate. Zero where it is undefined.
+        reduction_ratio: Actual over predicted decrease, for the first length that was tried. Zero
+            where it is undefined.
         cg_iterations: The number of CG iterations.
         cg_status: A `curvature.Status`. `NON_FINITE` also marks a bad loss or gradient.
         gradient_norm: The norm of the gradient, without weight decay.
@@ -38,12 +38,14 @@ class LastStep(NamedTuple):
         rate: The fraction of the proposed step that was taken.
         predicted_decrease: What the quadratic model promised for the whole proposed step.
         objective: The objective on the last batch, after the step.
+        noisy_steps: See `LocalModel`.
     """
 
     memory: PyTree
     rate: Array
     predicted_decrease: Array
     objective: Array
+    noisy_steps: Array
 
 
 class HessianFreeState(NamedTuple):

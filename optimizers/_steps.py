@@ -23,34 +23,6 @@ class StepRule(Protocol):
         """Return a step. `memory` is the last proposal's, and zero at first."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Subspace:
-    """Start CG at zero, then minimize the damped model over three vectors.
-
-    They are the CG iterate, CG's next search direction and the last step, which acts as momentum
-    with a coefficient that needs no tuning. It costs two tangent passes. Along negative curvature
-    the model has no minimum, so the curvature's absolute value is used.
-    """
-
-    def propose(self, model: LocalModel, memory: PyTree, stopping_rule: StoppingRule) -> Proposal:
-        descent = trees.scale(-1, model.gradient)
-        solve = conjugate_gradient(
-            model.operator, descent, preconditioner=model.inverse, stopping_rule=stopping_rule
-        )
-        # Its length is arbitrary, and its square could leave the range of float32.
-        direction = trees.scale(1 / trees.magnitude(solve.direction), solve.direction)
-        vectors = [solve.solution, direction, memory]
-        # Ax = b − r, so the iterate's row of the small matrix takes no pass.
-        image = trees.subtract(descent, solve.residual)
-        row = jnp.stack([trees.dot(image, vector) for vector in vectors])
-        gram = model.operator.gram(vectors[1:])
-        matrix = jnp.block([[row[None, :]], [row[1:, None], gram]])
-        slopes = jnp.stack([trees.dot(descent, vector) for vector in vectors])
-        weights = _solve_small(matrix, slopes, trees.epsilon(descent))
-        step = trees.combine(weights, vectors)
-        return Proposal(step, weights @ matrix @ weights, step, solve, last_curvature=gram[1, 1])
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Backtracking:
     """Start CG near its last solution, then walk back along its iterates (Martens, 2010).
@@ -77,7 +49,8 @@ class Backtracking:
         is_stuck = trees.dot(descent, step) <= 0
         fallback = trees.scale(1 / jnp.where(model.damping > 0, model.damping, 1), descent)
         step, memory = trees.select(is_stuck, (fallback, fallback), (step, solve.solution))
-        return Proposal(step, model.operator.gram([step])[0, 0], memory, solve)
+        curvature = model.operator.gram([step])[0, 0]
+        return Proposal(step, curvature, memory, solve.iterations, solve.status)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,8 +62,11 @@ class LastIterate:
         solve = conjugate_gradient(
             model.operator, descent, preconditioner=model.inverse, stopping_rule=stopping_rule
         )
-        curvature = trees.dot(solve.solution, trees.subtract(descent, solve.residual))
-        return Proposal(solve.solution, curvature, memory, solve)
+        # Negative curvature in the first direction stops CG at zero, which would be for good.
+        fallback = trees.scale(1 / jnp.where(model.damping > 0, model.damping, 1), descent)
+        step = trees.select(solve.iterations == 0, fallback, solve.solution)
+        curvature = model.operator.gram([step])[0, 0]
+        return Proposal(step, curvature, memory, solve.iterations, solve.status)
 
 
 def cg_backtracking(
@@ -141,12 +117,3 @@ def _walk_back(
     start = last, value_at(iterate(last)), jnp.array(True)
     best, value, _ = lax.while_loop(lambda carry: carry[2] & (carry[0] > 0), look_back, start)
     return iterate(best), value
-
-
-def _solve_small(matrix: Array, right_side: Array, epsilon: float) -> Array:
-    """Apply |matrix|⁻¹, leaving out vectors that are zero or depend on the others."""
-    diagonal = jnp.abs(jnp.diag(matrix))
-    scales = jnp.where(diagonal == 0, 0, lax.rsqrt(diagonal))
-    values, vectors = jnp.linalg.eigh(scales[:, None] * matrix * scales[None, :])
-    inverses = jnp.where(jnp.abs(values) > epsilon**0.5, 1 / jnp.abs(values), 0)
-    return scales * (vectors @ (inverses * ((scales * right_side) @ vectors)))

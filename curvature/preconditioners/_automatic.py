@@ -24,7 +24,20 @@ _MAX_EXACT_SIZE = 4096
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Automatic:
-    """Choose a preconditioner while tracing, from the shapes of the whole problem."""
+    """Choose a preconditioner while tracing, from the shapes of the whole problem.
+
+    With p parameters and m outputs in the whole batch, it takes the first of these that applies.
+
+    1. Exact, on the smaller side: if p ≤ 32; or if 2mp + 2·min(m, p)² numbers fit the budget and
+       either mp·min(m, p) ≤ 2²⁸, or an example has at most 4 outputs and min(m, p) ≤ 4,096.
+    2. `Nystrom`: if an example has at most 4 outputs, the parameters are float64, which is taken
+       as a wish for high accuracy, and 384p numbers fit the budget.
+    3. `kronecker`.
+
+    Attributes:
+        memory_budget: Bytes for the matrices of 1 and 2. Zero always gives `kronecker`.
+        kronecker: The third choice. Its state is always kept, since `init` sees no batch.
+    """
 
     memory_budget: int = 2**28
     kronecker: Kronecker = Kronecker()
@@ -57,6 +70,9 @@ class Automatic:
 
     def init(self, params: PyTree) -> KroneckerState:
         return self.kronecker.init(params)
+
+    def is_due(self, state: KroneckerState, count: Array) -> Array:
+        return self.kronecker.is_due(state, count)
 
     def update(self, state: KroneckerState, operator: Operator, key: Array) -> KroneckerState:
         if self.choose(operator) is self.kronecker:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from curvature import _sharding as sharding
 from curvature import _trees as trees
 from curvature._expansion import ExpandedPart, Expansion
 from curvature._linearize import LinearMap, pullback
@@ -91,4 +92,4 @@ def _rows_by_example(problem: Problem, piece: ExpandedPart, index: int) -> Array
         units = jnp.eye(value.size, dtype=value.dtype).reshape(-1, 1, *output.shape[1:])
         return jax.vmap(lambda unit: trees.flatten(pull(unit)))(problem.split.varying(units))
 
-    return jax.vmap(rows)(group).reshape(output.size, trees.size(params))
+    return sharding.replicated(jax.vmap(rows)(group)).reshape(output.size, trees.size(params))

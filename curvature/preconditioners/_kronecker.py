@@ -1,78 +1,99 @@
 """A Kronecker-factored preconditioner that needs nothing but the shapes of the parameters."""
 
 import dataclasses
+import functools
+import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from curvature import _sharding as sharding
 from curvature import _trees as trees
 from curvature._operator import Operator
 from curvature._trees import PyTree
-from curvature._validation import checked_count
+from curvature._validation import check_fraction, checked_count
 from curvature.preconditioners._diagonal import divide, running_mean
 from curvature.preconditioners._protocol import Inverse, on_vectors_of, shifts_of
+
+# The curvature changes fastest at the start, so each of the first steps takes a sample.
+_EAGER_SAMPLES = 32
+# A basis of up to this size turns after every few samples. An eigendecomposition costs the cube of
+# the size, so a larger basis turns less often.
+_SMALL_BASIS = 256
+_SAMPLES_PER_TURN = 3
+# Whitening stops at this fraction of the mean variance, below which it would amplify noise.
+_WHITENING_FLOOR = 0.01
 
 PerAxis = tuple[Array | None, ...]
 """A square matrix for each axis of a leaf, or None where the axis is not factored."""
 
 
 class LeafState(NamedTuple):
-    factors: PerAxis
+    """Running means for one leaf. Factors and variances are expressed in the bases."""
+
     bases: PerAxis
-    variances: Array
+    factors: PerAxis
+    variances: tuple[Array, ...]
+    mean_variance: Array
 
 
 class KroneckerState(NamedTuple):
-    steps: Array
+    samples: Array
     leaves: list[LeafState]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Kronecker:
-    """For each leaf, M = Q(D + λ)Qᵀ, where Q is a Kronecker product of one rotation per axis."""
+    """For each leaf, M = Q(D + λ)Qᵀ, where Q and D are Kronecker products over the leaf's axes.
+
+    It learns from `operator.sample`, whose covariance is the curvature, so it works for any model
+    and loss. Each axis keeps the covariance of the samples along it, whose eigenvectors are its
+    part of Q, and the variances in that basis, which are its part of D.
+
+    A sample costs a cotangent pass. Applying M⁻¹ to an a × b matrix costs 2ab(a + b) multiply-adds,
+    and its state is 2(a² + b²) numbers. Coupling between leaves is ignored.
+
+    Attributes:
+        max_factor_size: Longer axes, like vectors, are only scaled and never rotated.
+        sample_every: The optimizer's steps for each sample, after the first 32.
+        decay: The weight of the past in the variances, at each sample.
+        iterations: The CG budget. On mini-batches more than one has not paid for its cost.
+    """
 
     max_factor_size: int = 1024
-    decay: float = 0.95
-    refresh_every: int = 20
-    iterations: int = 2
+    sample_every: int = 4
+    decay: float = 0.8
+    iterations: int = 1
 
     def __post_init__(self) -> None:
-        checked_count("max_factor_size", self.max_factor_size)
-        checked_count("refresh_every", self.refresh_every)
+        for name in ("max_factor_size", "sample_every", "iterations"):
+            checked_count(name, getattr(self, name))
+        check_fraction("decay", self.decay)
 
     def init(self, params: PyTree) -> KroneckerState:
         leaves = jax.tree.leaves(trees.to_real(params))
         return KroneckerState(jnp.zeros((), jnp.int32), [self._init_leaf(x) for x in leaves])
 
+    def is_due(self, state: KroneckerState, count: Array) -> Array:
+        return (state.samples < _EAGER_SAMPLES) | (count % self.sample_every == 0)
+
     def update(self, state: KroneckerState, operator: Operator, key: Array) -> KroneckerState:
         samples = jax.tree.leaves(trees.to_real(operator.sample(key)))
-        steps = state.steps
-
-        def with_factors(leaf: LeafState, sample: Array) -> LeafState:
-            products = _axis_products(sample, leaf.factors)
-            return leaf._replace(factors=running_mean(leaf.factors, products, steps, self.decay))
-
-        def with_variances(leaf: LeafState, sample: Array) -> LeafState:
-            squares = _rotate(sample, leaf.bases) ** 2
-            return leaf._replace(variances=running_mean(leaf.variances, squares, steps, self.decay))
-
-        leaves = list(map(with_factors, state.leaves, samples))
-        is_power_of_two = steps & (steps - 1) == 0
-        is_due = jnp.where(
-            steps < self.refresh_every, is_power_of_two, steps % self.refresh_every == 0
-        )
-        leaves = list(map(with_variances, leaves, samples))
-        leaves = lax.cond(is_due, lambda old: list(map(_refresh, old)), lambda old: old, leaves)
-        return KroneckerState(steps + 1, leaves)
+        leaves = [
+            _turn_bases(self._learn(leaf, sample, state.samples), state.samples)
+            for leaf, sample in zip(state.leaves, samples, strict=True)
+        ]
+        return KroneckerState(state.samples + 1, leaves)
 
     def inverse(self, state: KroneckerState, operator: Operator) -> Inverse:
         shifts = jax.tree.leaves(shifts_of(operator))
 
         def solve(vector: Array, leaf: LeafState, shift: Array) -> Array:
-            scaled = divide(_rotate(vector, leaf.bases), leaf.variances + shift)
-            return _rotate(scaled, leaf.bases, back=True)
+            profiles = [divide(variances, leaf.mean_variance) for variances in leaf.variances]
+            diagonal = leaf.mean_variance * _outer(profiles, vector.ndim) + shift
+            return _rotate(divide(_rotate(vector, leaf.bases), diagonal), leaf.bases, back=True)
 
         def apply(residual: PyTree) -> PyTree:
             vectors, structure = jax.tree.flatten(residual)
@@ -85,40 +106,120 @@ class Kronecker:
             return 1 < length <= self.max_factor_size and length < leaf.size
 
         bases = tuple(jnp.eye(n, dtype=leaf.dtype) if is_factored(n) else None for n in leaf.shape)
-        return LeafState(trees.zeros_like(bases), bases, jnp.zeros_like(leaf))
+        variances = tuple(_axis_mean(jnp.zeros_like(leaf), axis) for axis in range(leaf.ndim))
+        return LeafState(bases, trees.zeros_like(bases), variances, jnp.zeros((), leaf.dtype))
+
+    def _learn(self, leaf: LeafState, sample: Array, count: Array) -> LeafState:
+        rotated = _rotate(sample, leaf.bases)
+        squares = rotated**2
+        mean = squares.sum() / max(sample.size, 1)
+        variances = tuple(
+            _axis_mean(squares, axis) + mean * _allowance_for_sparsity(sample, axis)
+            for axis in range(sample.ndim)
+        )
+        # Unwhitened, a few strong columns would dominate the covariance of the rows. Whitened,
+        # every column counts as a sample of its own, as in maximum-likelihood estimation.
+        whiteners = list(map(_whitener, leaf.variances))
+
+        def next_factor(axis: int, factor: Array) -> Array:
+            others = [None if other == axis else w for other, w in enumerate(whiteners)]
+            covariance = _axis_covariance(rotated * _outer(others, sample.ndim), axis)
+            return running_mean(factor, covariance, count, 1 - 1 / _turning_period(len(factor)))
+
+        factors = tuple(
+            None if factor is None else next_factor(axis, factor)
+            for axis, factor in enumerate(leaf.factors)
+        )
+        means = running_mean(
+            (leaf.variances, leaf.mean_variance), (variances, mean), count, self.decay
+        )
+        return LeafState(leaf.bases, factors, *means)
 
 
-def _axis_products(sample: Array, factors: PerAxis) -> PerAxis:
-    """Contract a sample with itself over all axes but one, for each factored axis."""
+def _other_axes(array: Array, axis: int) -> tuple[int, ...]:
+    return tuple(other for other in range(array.ndim) if other != axis)
 
-    def product(axis: int) -> Array:
-        others = [other for other in range(sample.ndim) if other != axis]
-        return jnp.tensordot(sample, sample, (others, others))
 
-    return tuple(None if factor is None else product(axis) for axis, factor in enumerate(factors))
+def _axis_mean(array: Array, axis: int) -> Array:
+    others = _other_axes(array, axis)
+    mean = array.sum(others) / max(math.prod(array.shape[other] for other in others), 1)
+    # The variances of a vector are as large as the vector, and stay sharded as it is.
+    return sharding.replicated(mean) if others else mean
+
+
+def _axis_covariance(array: Array, axis: int) -> Array:
+    others = _other_axes(array, axis)
+    return sharding.along(axis, lambda x: jnp.tensordot(x, x, (others, others)), array)
+
+
+def _outer(vectors: list[Array] | list[Array | None], rank: int) -> Array | int:
+    """Multiply vectors, each along its own axis. None stands for ones."""
+    return math.prod(
+        jnp.expand_dims(vector, [other for other in range(rank) if other != axis])
+        for axis, vector in enumerate(vectors)
+        if vector is not None
+    )
+
+
+def _allowance_for_sparsity(sample: Array, axis: int) -> Array:
+    """Return a variance, relative to the mean, that every row gets if a batch touches only some.
+
+    The row of an embedding that the samples missed would otherwise take a step of gradient / λ.
+    The allowance nears the variance of a touched row as those become rare, and is negligible where
+    most rows are touched.
+    """
+    touched = jnp.any(sample != 0, _other_axes(sample, axis)).sum().astype(sample.dtype)
+    fraction = jnp.maximum(touched, 1) / max(sample.shape[axis], 1)
+    return (1 - fraction) ** 4 / fraction
+
+
+def _whitener(variances: Array) -> Array:
+    """Return weights that even out the variances and keep their sum."""
+    relative = jnp.where(variances.sum() > 0, variances / variances.mean(), 1)
+    weights = 1 / (relative + _WHITENING_FLOOR)
+    return jnp.sqrt(weights / (weights * relative).mean())
 
 
 def _rotate(array: Array, bases: PerAxis, *, back: bool = False) -> Array:
     """Express an array in the bases of its axes or, with `back`, undo that."""
-    for axis, basis in enumerate(bases):
-        if basis is None:
-            continue
+
+    def rotate_axis(axis: int, array: Array, basis: Array) -> Array:
         if axis == 0:
-            array = jnp.tensordot(basis, array, (int(back), 0))
-        else:
-            array = jnp.moveaxis(jnp.tensordot(array, basis, (axis, int(back))), -1, axis)
+            return jnp.tensordot(basis, array, (int(back), 0))
+        return jnp.moveaxis(jnp.tensordot(array, basis, (axis, int(back))), -1, axis)
+
+    for axis, basis in enumerate(bases):
+        if basis is not None:
+            rotation = functools.partial(rotate_axis, axis)
+            array = sharding.along(axis, rotation, array, basis, like=array)
     return array
 
 
-def _refresh(leaf: LeafState) -> LeafState:
-    """Turn the bases to the factors' eigenvectors, and carry the variances over."""
-    bases = jax.tree.map(_eigenvectors, leaf.factors)
-    overlaps = jax.tree.map(lambda old, new: (old.T @ new) ** 2, leaf.bases, bases)
-    return LeafState(leaf.factors, bases, _rotate(leaf.variances, overlaps))
+def _turning_period(size: int) -> int:
+    return math.ceil(_SAMPLES_PER_TURN * max(1, size / _SMALL_BASIS) ** 2)
 
 
-def _eigenvectors(factor: Array) -> Array:
+def _turn_bases(leaf: LeafState, count: Array) -> LeafState:
+    """Turn each basis that is due to its factor's eigenvectors."""
+    bases, factors, variances = list(leaf.bases), list(leaf.factors), list(leaf.variances)
+    for axis, basis in enumerate(leaf.bases):
+        if basis is not None:
+            period = _turning_period(len(basis))
+            is_due = jnp.where(count < period, count & (count - 1) == 0, count % period == 0)
+            bases[axis], factors[axis], variances[axis] = lax.cond(
+                is_due, _turn, lambda *same: same, basis, factors[axis], variances[axis]
+            )
+    return LeafState(tuple(bases), tuple(factors), tuple(variances), leaf.mean_variance)
+
+
+@jax.jit
+def _turn(basis: Array, factor: Array, variances: Array) -> tuple[Array, Array, Array]:
     # Within a repeated eigenvalue, such as the zeros of the first steps, rounding would choose the
     # basis, and the step would depend on how the batch was split. A faint ramp chooses instead.
     ramp = 1e-4 * jnp.linspace(1, 2, len(factor), dtype=factor.dtype)
-    return jnp.linalg.eigh(divide(factor, jnp.mean(jnp.diag(factor))) + jnp.diag(ramp))[1]
+    unit = jnp.trace(factor) / len(factor)
+    values, turn = jnp.linalg.eigh(divide(factor, unit) + jnp.diag(ramp))
+    values = unit * jnp.maximum(values - ramp @ turn**2, 0)
+    # On accelerators a product is rounded to a few digits by default, which would add up here.
+    turned = jnp.matmul(basis, turn, precision="highest")
+    return turned, jnp.diag(values), variances @ turn**2

@@ -32,7 +32,10 @@ class Inverse:
 
 
 class Preconditioner(Protocol):
-    """Three methods, called with an operator that includes the damping (`operator.shift`)."""
+    """Three methods, called with an operator that includes the damping (`operator.shift`).
+
+    To be updated at only some of the optimizer's steps, add `is_due(state, count) -> bool`.
+    """
 
     def init(self, params: PyTree) -> PyTree:
         """Return a state that depends on the shapes of the parameters alone."""
