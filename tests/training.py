@@ -37,21 +37,19 @@ def each_preconditioner(*, fast):
     return pytest.mark.parametrize("preconditioner", cases)
 
 
-def train(optimizer, params, batches, steps):
-    """Return the last parameters and every step's info. `batches` maps a step to its batch."""
+def trainer(optimizer, batches, steps):
+    """Return a function from parameters to every step's info. `batches` maps a step to a batch."""
 
     def advance(carry, step):
         params, state = carry
         updates, state = optimizer.update(None, state, params, batch=batches(step))
         return (optax.apply_updates(params, updates), state), state.info
 
+    @jax.jit
     def run(params):
-        (params, _), infos = jax.lax.scan(
-            advance, (params, optimizer.init(params)), np.arange(steps)
-        )
-        return params, infos
+        return jax.lax.scan(advance, (params, optimizer.init(params)), np.arange(steps))[1]
 
-    return jax.device_get(jax.jit(run)(params))
+    return lambda params: jax.device_get(run(params))
 
 
 def tight_optimizer(forward_fn, loss_fn, **options):

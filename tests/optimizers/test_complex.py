@@ -9,7 +9,7 @@ import pytest
 
 import curvature
 import optimizers
-from tests.training import dense_model, dense_step, each_preconditioner, tight_optimizer, train
+from tests.training import dense_model, dense_step, each_preconditioner, tight_optimizer, trainer
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -101,6 +101,6 @@ def test_a_complex64_fit_converges_on_the_optimizers_own_gradient(preconditioner
 
     params, batch = jax.tree.map(narrow, (PARAMS, BATCH))
     optimizer = optimizers.hessian_free(forward_fn, loss_fn, preconditioner=preconditioner)
-    _, infos = train(optimizer, params, lambda step: batch, steps=100)
+    infos = trainer(optimizer, lambda step: batch, steps=100)(params)
     np.testing.assert_allclose(infos.gradient_norm[0], np.linalg.norm(dense()[0]), rtol=1e-5)
     assert infos.loss[-1] < 1e-6 * infos.loss[0]

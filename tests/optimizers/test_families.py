@@ -4,14 +4,14 @@ import pytest
 import optimizers
 from curvature.preconditioners import Kronecker
 from tests.families import FAMILIES
-from tests.training import slow_except, train
+from tests.training import slow_except, trainer
 
 
 def assert_trains(name, **options):
     """The loss never rises beyond rounding, and falls a hundredfold."""
     forward_fn, loss_fn, params, batch = FAMILIES[name]()
     optimizer = optimizers.hessian_free(forward_fn, loss_fn, **options)
-    _, infos = train(optimizer, params, lambda step: batch, steps=60)
+    infos = trainer(optimizer, lambda step: batch, steps=60)(params)
     assert np.all(infos.loss[1:] <= infos.loss[:-1] * (1 + 1e-5) + 1e-7)
     assert infos.loss[-1] < infos.loss[0] / 100
 
