@@ -44,7 +44,9 @@ def step_of(optimizer):
 
 
 @functools.cache
-def compiled_step(mode_name, examples, microbatch_size=None, preconditioner=Kronecker()):
+def compiled_step(
+    mode_name, examples, microbatch_size=None, preconditioner=Kronecker(iterations=2)
+):
     mode, batch = MODES[mode_name], make_batch(examples)
     options = dict(microbatch_size=microbatch_size, axis_name=mode.axis_name)
     optimizer = optimizers.hessian_free(
@@ -99,7 +101,9 @@ def test_no_device_ever_holds_the_whole_of_a_sharded_leaf(mode, preconditioner):
         rows, columns = PARAMS[leaf].shape
         whole = [f"{rows},{columns}]", f"{columns},{rows}]"]
         assert not [shape for shape in whole if shape in compiled.as_text()]
-    assert "all-gather" not in {collective.kind for collective in collectives(compiled)}
+    # Kronecker keeps a replicated variance for each row and each column.
+    gathers = [found for found in collectives(compiled) if found.kind == "all-gather"]
+    assert all(gather.entries <= HIDDEN for gather in gathers)
 
 
 @pytest.mark.parametrize("mode", ["one_device", "auto_batch", "explicit_batch"])
@@ -121,7 +125,7 @@ def assert_formula_holds(memory, shapes, activations):
     size = sum(map(math.prod, shapes))
     factors = sum(n**2 for shape in shapes if len(shape) > 1 for n in shape if n <= 1024)
     state = memory.output_size_in_bytes / 4 - size
-    assert state == pytest.approx(2 * size + 2 * factors, rel=0.01)
+    assert state == pytest.approx(size + 2 * factors + sum(map(sum, shapes)), rel=0.01)
     assert 0.4 < memory.temp_size_in_bytes / 4 / (6 * size + factors + 5 * activations) < 1.5
 
 
