@@ -66,8 +66,8 @@ class SpectralDensity(NamedTuple):
         density = self.smoothed(points, width=width)
         # Between outliers the blur's tails would stretch the axis over hundreds of decades.
         ends = jnp.array([self.nodes.min(), self.nodes.max()])
-        floor = self.smoothed(ends, width=width).min() / 100
-        ax.semilogy(points, jnp.maximum(density, floor), label=label)
+        floor = self.smoothed(ends, width=width).min() / 1000
+        ax.semilogy(points, jnp.where(density > floor, density, jnp.nan), label=label)
         ax.set(xlabel="eigenvalue", ylabel="density")
         return ax
 

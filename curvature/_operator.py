@@ -43,6 +43,8 @@ class Operator(LinearOperator):
         like = jax.tree.map(_as_array, like)
         super().__init__(matvec, matvec, like=like, result_like=like)
         self.shift = jax.tree.map(lambda _: 0.0, like)
+        if isinstance(matvec, LinearOperator):
+            self._built_from(matvec)
 
     def __add__(self, other: LinearOperator) -> Any:
         check_summable(self, other)

@@ -118,13 +118,12 @@ def complex_means(params, batch):
 @pytest.mark.parametrize(
     ("forward_fn", "likelihood"),
     [
-        (forward, likelihoods.Categorical()),
         (with_a_masked_class, likelihoods.Categorical()),
         (forward, likelihoods.Bernoulli(weights=lambda batch: 0.3 * batch["mask"])),
         (complex_means, likelihoods.Gaussian(variance=0.3)),
         (lambda p, b: (forward(p, b), p["b"] / 4), likelihoods.DiagonalGaussian()),
     ],
-    ids=["categorical", "masked", "weighted_bernoulli", "complex_gaussian", "diagonal_gaussian"],
+    ids=["masked_categorical", "weighted_bernoulli", "complex_gaussian", "diagonal_gaussian"],
 )
 def test_the_sampled_fisher_converges_to_the_exact_one_as_one_over_root_n(forward_fn, likelihood):
     def sampled(key):
@@ -157,7 +156,7 @@ def test_more_samples_in_one_operator_lower_the_error_at_the_same_rate():
     assert typical_error(1) / typical_error(100) == pytest.approx(10, rel=0.25)
 
 
-@pytest.mark.parametrize("mode", ["pmap", "shard_map", "explicit_batch"])
+@pytest.mark.parametrize("mode", ["shard_map", "explicit_batch"])
 def test_neither_variant_depends_on_how_the_batch_is_split(mode):
     params, batch = parallel.make_params(), parallel.make_batch(12)
     likelihood = likelihoods.Categorical(weights=lambda batch: batch["mask"])

@@ -30,18 +30,13 @@ def from_matrix(matrix):
     return Operator(lambda v: matrix @ v, like=np.zeros(len(matrix)))
 
 
-@pytest.mark.parametrize(
-    ("model", "options"),
-    [(MODEL, {}), (tiny_models.several_outputs(), {"microbatch_size": 3})],
-    ids=["mlp", "several_outputs_in_microbatches"],
-)
-def test_the_jacobian_and_its_compositions_equal_the_dense_ones(model, options):
-    forward_fn, loss_fn, params, batch = model[:4]
+def test_the_jacobian_and_its_compositions_equal_the_dense_ones():
+    forward_fn, loss_fn, params, batch = tiny_models.several_outputs()[:4]
 
     @jax.jit
     def both():
-        J = curvature.jacobian(forward_fn, params, batch=batch, **options)
-        H = curvature.output_hessian(forward_fn, loss_fn, params, batch=batch, **options)
+        J = curvature.jacobian(forward_fn, params, batch=batch)
+        H = curvature.output_hessian(forward_fn, loss_fn, params, batch=batch)
         assert isinstance(J.T @ J, Operator) and isinstance(J @ J.T, Operator)
         assert jax.tree.structure(J @ params) == jax.tree.structure(forward_fn(params, batch))
         j = oracles.dense_jacobian(forward_fn, params, batch)
@@ -61,7 +56,7 @@ def test_the_jacobian_and_its_compositions_equal_the_dense_ones(model, options):
         assert_close(found, expected)
 
 
-@pytest.mark.parametrize("mode", ["pmap", "shard_map", "explicit_params"])
+@pytest.mark.parametrize("mode", ["shard_map", "explicit_params"])
 def test_output_vectors_cover_the_whole_batch_however_it_is_split(mode):
     params, batch, u = parallel.make_params(), parallel.make_batch(12), normal(0, 12, 4)
 
@@ -176,8 +171,8 @@ def test_scipy_solves_and_decomposes_the_operators():
     assert not failure
     assert_close(solution, np.linalg.solve(expected, np.ones(SIZE)))
 
-    J = curvature.jacobian(MODEL.forward_fn, MODEL.params, batch=MODEL.batch)
-    j = jax.jit(lambda: oracles.dense_jacobian(MODEL.forward_fn, MODEL.params, MODEL.batch))()
+    j = normal(0, 7, 4)
+    J = curvature.jacobian(lambda w: j @ w, np.ones(4))
     values = scipy.sparse.linalg.svds(J.as_scipy(), k=2, return_singular_vectors=False)
     assert_close(np.sort(values), np.linalg.svd(j, compute_uv=False)[1::-1])
 

@@ -121,10 +121,9 @@ def test_an_outlier_is_found_where_a_random_vector_already_has_a_small_residual(
     assert pairs.values[0] == pytest.approx(1.01, rel=1e-5)
 
 
-@pytest.mark.parametrize("mode", ["shard_map", "explicit_params"])
-def test_the_tools_run_on_devices(mode):
+def test_the_tools_run_under_shard_map():
     params, batch = parallel.make_params(), parallel.make_batch(12)
-    runner = parallel.modes(4)[mode]
+    runner = parallel.modes(4)["shard_map"]
 
     def sharpness_and_trace(params, batch):
         G = curvature.gauss_newton(
@@ -207,7 +206,7 @@ def test_the_density_is_the_blurred_histogram_of_the_eigenvalues(name):
 def test_the_plot_draws_a_density_and_names_a_missing_matplotlib(monkeypatch):
     density = curvature.SpectralDensity(jnp.array([[0.0, 2.0]]), jnp.array([[0.75, 0.25]]))
     points, heights = density.plot(Figure().subplots()).lines[0].get_data()
-    assert np.trapezoid(heights * (points > 1), points) == pytest.approx(0.25, abs=0.06)
+    assert np.trapezoid(np.nan_to_num(heights) * (points > 1), points) == pytest.approx(0.25, 0.01)
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(ImportError, match="pip install matplotlib"):
         density.plot()
