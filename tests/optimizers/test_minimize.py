@@ -15,8 +15,9 @@ pytestmark = pytest.mark.usefixtures("float64")
 TIMES = np.linspace(0, 4, 25)
 START, TRUTH = np.array([1.0, 0.3, 0.0]), np.array([3.0, 1.2, 0.5])
 MAX_STEPS = 400
-refused_at_rounding = pytest.mark.xfail(strict=True, reason="steps of rounding size are refused")
-stops_too_soon = pytest.mark.xfail(strict=True, reason="a held-back step counts as convergence")
+damping_cycles = pytest.mark.xfail(
+    strict=True, reason="one λ cannot suit a stiff and a soft parameter"
+)
 
 
 def curve(params, times, xp=np):
@@ -63,7 +64,6 @@ def test_minimize_converges_to_the_fit_of_scipy():
     assert result.state[0].count == result.steps
 
 
-@refused_at_rounding
 def test_a_fit_without_residual_converges_to_the_truth():
     result = fit(y=curve(TRUTH, TIMES))
     assert result.status == Status.CONVERGED
@@ -72,7 +72,7 @@ def test_a_fit_without_residual_converges_to_the_truth():
 
 @pytest.mark.parametrize(
     "start",
-    [pytest.param(TRUTH, marks=refused_at_rounding), SOLUTION],
+    [TRUTH, SOLUTION],
     ids=["zero_gradient", "rounding_gradient"],
 )
 def test_a_start_at_the_minimum_has_converged(start):
@@ -83,7 +83,7 @@ def test_a_start_at_the_minimum_has_converged(start):
 
 @pytest.mark.parametrize(
     "units",
-    [pytest.param((1e6, 1e-6, 1), marks=stops_too_soon), (1e-8, 1, 1e4), (1, 1e9, 1), (1, 1e-9, 1)],
+    [pytest.param((1e6, 1e-6, 1), marks=damping_cycles), (1e-8, 1, 1e4), (1, 1e9, 1), (1, 1e-9, 1)],
     ids=str,
 )
 def test_badly_scaled_parameters_are_each_fitted(units):
@@ -111,7 +111,7 @@ def test_refused_steps_are_not_convergence():
     assert_close(result.params, START, 1e-9)
 
 
-@pytest.mark.parametrize("rate", [0.0, pytest.param(1e-12, marks=stops_too_soon)])
+@pytest.mark.parametrize("rate", [0.0, 1e-12])
 def test_steps_that_the_learning_rate_holds_back_are_not_convergence(rate):
     result = fit(rate=rate)
     assert (result.status, result.steps) == (Status.MAX_ITERATIONS, MAX_STEPS)
