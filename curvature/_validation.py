@@ -38,7 +38,8 @@ def checked_params(params: PyTree) -> PyTree:
 
 def checked_like(name: str, tree: PyTree, like: PyTree, like_name: str = "params") -> PyTree:
     """Return `tree` in the widened dtypes of `like`, having checked structure and shapes."""
-    found, expected = jax.tree.structure(tree), jax.tree.structure(like)
+    found: object = jax.tree.structure(tree)
+    expected: object = jax.tree.structure(like)
     if found != expected:
         raise ValueError(
             f"{name} has the structure {found}, but {expected} is needed. Give {name} the same "
