@@ -11,7 +11,7 @@ from jax import Array
 from curvature import _trees as trees
 from curvature._linearize import LinearMap, linearize, pullback
 from curvature._probes import ExampleAxes, example_axes, random_signs
-from curvature._problem import Outputs, Problem
+from curvature._problem import Outputs, Problem, Rebuild
 from curvature._split import Part
 from curvature._trees import PyTree
 
@@ -27,6 +27,7 @@ class ExpandedPart(NamedTuple):
     weight: Array
     loss_gradient: Outputs
     loss_hessian: LinearMap
+    rebuild: Rebuild
 
 
 def gradient_of_total(
@@ -151,5 +152,5 @@ class Expansion:
             lambda outputs: gradient_of_total(part_loss, outputs), model.value
         )
         return ExpandedPart(
-            part, model.value, model.push, model.pull, total, weight, gradient, hessian
+            part, model.value, model.push, model.pull, total, weight, gradient, hessian, rebuild
         )

@@ -89,7 +89,8 @@ class Problem:
 
         def rebuild(constants: list[Any], outputs: Outputs) -> PyTree:
             joined, rest = iter(trees.from_real(outputs, dtypes)), iter(constants)
-            return structure.unflatten([next(joined if flag else rest) for flag in is_output])
+            merged = [next(joined if flag else rest) for flag in is_output]
+            return jax.tree.unflatten(structure, merged)
 
         constants = [leaf for leaf in leaves if not is_inexact(leaf)]
         outputs = self.split.varying(trees.to_real(inexact))

@@ -152,4 +152,4 @@ def unflatten(vector: Array, like: PyTree) -> PyTree:
         .reshape(jnp.shape(model))
         for piece, model in zip(pieces, models, strict=True)
     ]
-    return structure.unflatten(sharding.like(leaves, models))
+    return jax.tree.unflatten(structure, sharding.like(leaves, models))

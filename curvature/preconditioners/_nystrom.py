@@ -74,10 +74,11 @@ def _even_batch_size(count: int) -> int:
 def _gaussian_like(key: Array, params: PyTree) -> PyTree:
     leaves, structure = jax.tree.flatten(params)
     # Adding 0·leaf tells XLA to shard the probe as the leaf is, where zeros_like would not.
-    return structure.unflatten(
+    probes = [
         0 * leaf + jax.random.normal(leaf_key, leaf.shape, leaf.dtype)
         for leaf_key, leaf in zip(jax.random.split(key, len(leaves)), leaves, strict=True)
-    )
+    ]
+    return jax.tree.unflatten(structure, probes)
 
 
 def _cross(lefts: PyTree, rights: PyTree) -> Array:
