@@ -20,14 +20,13 @@ pytestmark = pytest.mark.usefixtures("float64")
 
 MODES = parallel.modes(devices=4)
 PARAMS, BATCHES = parallel.make_params(), parallel.training_batches()
+# In 20 iterations that do not converge, CG turns one unit of rounding into 1e-6 or more.
+SHORT = Residual(max_iterations=6)
 OPTIMIZERS = {
     "default": {},  # With 80 outputs and 88 parameters, this is OutputSpace.
     "kronecker": dict(preconditioner=preconditioners.Kronecker(), weight_decay=1e-3),
-    # In 20 iterations that do not converge, CG turns one unit of rounding into 1e-4, split or not.
-    "diagonal": dict(
-        preconditioner=preconditioners.Diagonal(), stopping_rule=Residual(max_iterations=6)
-    ),
-    "nystrom": dict(preconditioner=preconditioners.Nystrom(rank=16)),
+    "diagonal": dict(preconditioner=preconditioners.Diagonal(), stopping_rule=SHORT),
+    "nystrom": dict(preconditioner=preconditioners.Nystrom(rank=16), stopping_rule=SHORT),
     "parameter_space": dict(preconditioner=preconditioners.ParameterSpace()),
     "plain": dict(preconditioner=None),
     "martens": dict(make_optimizer=optimizers.martens_hessian_free),
