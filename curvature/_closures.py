@@ -20,7 +20,8 @@ def with_arrays_exposed(fn: Callable[..., PyTree], *examples: PyTree) -> Callabl
     jaxpr, structure = closed.jaxpr, jax.tree.structure(shapes)
 
     def evaluate(arrays: list[Any], *args: PyTree) -> PyTree:
-        return structure.unflatten(jax.core.eval_jaxpr(jaxpr, arrays, *jax.tree.leaves(args)))
+        leaves = jax.core.eval_jaxpr(jaxpr, arrays, *jax.tree.leaves(args))
+        return jax.tree.unflatten(structure, leaves)
 
     return jax.tree_util.Partial(evaluate, list(closed.consts))
 

@@ -7,7 +7,7 @@ and every solver is a loop, so the transposes are written out here.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -24,7 +24,7 @@ def with_fast_convolutions(compute: Callable[[], PyTree]) -> PyTree:
         return compute()
     closed, shapes = jax.make_jaxpr(compute, return_shape=True)()
     leaves = jax.core.eval_jaxpr(_rewritten(closed.jaxpr), closed.consts)
-    return jax.tree.structure(shapes).unflatten(leaves)
+    return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
 
 
 def _rewritten(value: Any) -> Any:
@@ -62,13 +62,14 @@ def _rewritten_equation(equation: JaxprEqn) -> JaxprEqn:
 def _convolve_transposed(images: Array, kernel: Array, options: tuple[Any, ...]) -> Array:
     given, fast = dict(options)["dimension_numbers"], _fast_layout(images.ndim)
 
-    def moved(array: Array, source: tuple[int, ...], target: tuple[int, ...]) -> Array:
+    def moved(array: Array, source: Sequence[int], target: Sequence[int]) -> Array:
         return lax.transpose(array, [source[index] for index in np.argsort(target)])
 
+    keywords: dict[str, Any] = {**dict(options), "dimension_numbers": fast, "out_sharding": None}
     result = lax.conv_general_dilated(
         moved(images, given.lhs_spec, fast.lhs_spec),
         moved(kernel, given.rhs_spec, fast.rhs_spec),
-        **{**dict(options), "dimension_numbers": fast, "out_sharding": None},
+        **keywords,
     )
     return moved(result, fast.out_spec, given.out_spec)
 

@@ -295,7 +295,8 @@ def _orthogonalize(vector: Array, basis: Array, filled: Array) -> tuple[Array, A
         return vector, components + found, length, trees.norm(found) > length / 100, passes + 1
 
     zero = jnp.zeros((), vector.dtype)
-    start = vector, jnp.zeros(len(basis), vector.dtype), zero, jnp.array(True), jnp.int32(0)
+    nothing = jnp.zeros(len(basis), vector.dtype)
+    start: tuple[Array, ...] = vector, nothing, zero, jnp.array(True), jnp.int32(0)
     vector, components, length, is_in_span, _ = lax.while_loop(
         lambda carry: carry[3] & (carry[4] < 4), project, start
     )

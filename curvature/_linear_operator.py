@@ -255,7 +255,7 @@ def check_alike(expression: str, left: PyTree, right: PyTree) -> None:
 
 def _are_alike(left: PyTree, right: PyTree) -> bool:
     pairs = zip(jax.tree.leaves(left), jax.tree.leaves(right), strict=True)
-    return jax.tree.structure(left) == jax.tree.structure(right) and all(
+    return len({jax.tree.structure(left), jax.tree.structure(right)}) == 1 and all(
         jnp.shape(one) == jnp.shape(other) for one, other in pairs
     )
 

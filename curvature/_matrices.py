@@ -51,11 +51,12 @@ class HessianOperator(Operator):
         self._problem = problem
         split = problem.split
         held = self._linearize(split.whole()) if split.microbatch_size is None else None
-        self._total, self._weight = (
+        sums: tuple[Array, Array] = (
             problem.total_and_weight(problem.params)
             if held is None
             else split.sum_over_devices(held[1])
         )
+        self._total, self._weight = sums
 
         def matvec(vector: PyTree) -> PyTree:
             vector = split.varying(vector)

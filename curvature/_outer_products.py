@@ -118,8 +118,8 @@ def _weights_by_example(loss: AnchoredLoss, anchor: PyTree, part: Part) -> Array
         )
 
     def weight_of(example: dict[int, Array]) -> Array:
-        outputs, batch = structure.unflatten(
-            [example[i][None] if i in example else leaf for i, leaf in enumerate(leaves)]
+        outputs, batch = jax.tree.unflatten(
+            structure, [example[i][None] if i in example else leaf for i, leaf in enumerate(leaves)]
         )
         return jnp.asarray(loss(outputs, outputs, part._replace(batch=batch))[1])
 

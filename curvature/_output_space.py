@@ -57,7 +57,7 @@ class _OutputSpace:
             leaves = split.concatenate(lambda part: fn(expansion.expand(part)))
         else:
             leaves = fn(expansion.expand(split.whole()))
-        joined = jax.tree.structure(self.like).unflatten(sharding.replicated(leaves))
+        joined = jax.tree.unflatten(jax.tree.structure(self.like), sharding.replicated(leaves))
         return trees.from_real(joined, self.like)
 
 
@@ -72,7 +72,9 @@ class _Jacobian(LinearOperator):
         return self.transpose
 
     def __matmul__(self, other: Any) -> Any:
-        return other.transpose_times_self if other is self.T else super().__matmul__(other)
+        if other is self.transpose:
+            return self.transpose.transpose_times_self
+        return super().__matmul__(other)
 
 
 def jacobian(
