@@ -16,6 +16,7 @@ from optimizers._model import LocalModel, Proposal
 from optimizers._review import Review
 from optimizers._state import HessianFreeInfo, HessianFreeState
 from optimizers._steps import Backtracking, StepRule, cg_backtracking
+from optimizers._structural import StructuralDamping
 from optimizers._subspace import Subspace
 
 __all__ = [
@@ -39,6 +40,7 @@ __all__ = [
     "SampledFisher",
     "SearchResult",
     "StepRule",
+    "StructuralDamping",
     "Subspace",
     "cg_backtracking",
     "hessian_free",
