@@ -18,8 +18,14 @@ from curvature.preconditioners import Preconditioner
 from optimizers._curvatures import Function
 from optimizers._damping import DampingRule, initial_damping, keep_in_range
 from optimizers._line_search import LineSearch
-from optimizers._model import LocalModel, Objective, as_update
-from optimizers._review import Review, count_noisy_steps, predicted_decrease, review_step
+from optimizers._model import LocalModel, Objective, as_update, length
+from optimizers._review import (
+    Review,
+    count_changed_batches,
+    count_noisy_steps,
+    predicted_decrease,
+    review_step,
+)
 from optimizers._state import HessianFreeInfo, HessianFreeState, LastStep
 from optimizers._steps import StepRule
 
@@ -54,7 +60,9 @@ class Algorithm:
         return HessianFreeState(
             count=zero(jnp.int32),
             damping=zero() if self.init_damping is None else jnp.array(self.init_damping, dtype),
-            last_step=LastStep(trees.zeros_like(params), zero(), zero(), zero(), zero(jnp.int32)),
+            last_step=LastStep(
+                trees.zeros_like(params), zero(), zero(), zero(), zero(jnp.int32), zero(jnp.int32)
+            ),
             preconditioner_state=self.preconditioner and self.preconditioner.init(params),
             info=HessianFreeInfo(
                 zero(), zero(bool), zero(), zero(jnp.int32), zero(jnp.int32), zero(), zero()
@@ -90,17 +98,20 @@ class Algorithm:
         last = state.last_step
 
         model = self.objective.local_model(params, grads, matrix_key, **given)
-        model = dataclasses.replace(model, noisy_steps=count_noisy_steps(model, last))
+        model = dataclasses.replace(
+            model, noisy_steps=last.noisy_steps, last_decrease=last.predicted_decrease
+        )
         model = model.damped(self._damping(model, state))
         model, preconditioner_state = self._precondition(model, state, sample_key)
         proposal = self.step_rule.propose(model, last.memory, self._stopping(model))
         rate = self._rate(state)
         search = self.line_search.search(model, proposal, rate)
-        review = review_step(model, proposal, search, last)
+        changed_batches = count_changed_batches(model, last)
+        review = review_step(model, proposal, search, last, changed_batches > 0)
         damping = self._adapt(model.damping, review)
 
         updates = as_update(search.step, params)
-        gradient_norm, step_norm = trees.norm(model.loss_gradient), trees.norm(updates)
+        gradient_norm, step_norm = length(model.loss_gradient), length(updates)
         is_finite = (proposal.cg_status != Status.NON_FINITE) & trees.all_finite(
             (model.value, gradient_norm, proposal.curvature, step_norm)
         )
@@ -110,7 +121,8 @@ class Algorithm:
             rate=rate * search.fraction,
             predicted_decrease=predicted_decrease(model, proposal.step, proposal.curvature),
             objective=jnp.where(accepted, search.value, model.value),
-            noisy_steps=model.noisy_steps,
+            changed_batches=changed_batches,
+            noisy_steps=count_noisy_steps(last.noisy_steps, review),
         )
         ratio = review.reduction_ratio
         info = HessianFreeInfo(
@@ -129,7 +141,11 @@ class Algorithm:
         return updates, trees.cast_like(new_state, state)
 
     def _damping(self, model: LocalModel, state: HessianFreeState) -> Array:
-        return initial_damping(model, state.damping) if self.init_damping is None else state.damping
+        return (
+            initial_damping(model, state.damping, self.damping_rule)
+            if self.init_damping is None
+            else state.damping
+        )
 
     def _precondition(
         self, model: LocalModel, state: HessianFreeState, key: Array
@@ -139,12 +155,14 @@ class Algorithm:
             return model, None
 
         def learn() -> PyTree:
-            new = preconditioner.update(old, model.operator, key)
-            is_clean = trees.all_finite((new, model.value, model.gradient))
-            return trees.select(is_clean, new, old)
+            return preconditioner.update(old, model.operator, key)
 
-        is_due = getattr(preconditioner, "is_due", None)
-        new = lax.cond(is_due(old, state.count), learn, lambda: old) if is_due else learn()
+        is_clean = jnp.isfinite(model.value + length(model.loss_gradient))
+        if hasattr(preconditioner, "is_due"):
+            new = lax.cond(is_clean & preconditioner.is_due(old, state.count), learn, lambda: old)
+        else:
+            new = learn()
+            new = trees.select(is_clean & trees.all_finite(new), new, old)
         return dataclasses.replace(model, inverse=preconditioner.inverse(new, model.operator)), new
 
     def _stopping(self, model: LocalModel) -> StoppingRule:

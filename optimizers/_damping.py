@@ -7,13 +7,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from curvature import _trees as trees
-from optimizers._model import LocalModel
+from optimizers._model import LocalModel, length
 from optimizers._review import Review
 
 # The constants of NoiseAware were chosen on the benchmarks; docs/algorithm.md gives the reasons.
 _NEGLIGIBLE_SHARE = 0.01
 _NOISY_SHARE = 0.15
-_TRANSFER_MARGIN = 0.3
+_BOLD_FLOOR, _CAUTIOUS_FLOOR = 0.001, 0.05
+_TRANSFER_MARGIN = 0.1
 _GAIN = 0.3
 
 
@@ -43,8 +44,9 @@ class LevenbergMarquardt:
 class NoiseAware:
     """Follow ρ on a repeated batch, and keep steps from fitting the noise of changing ones.
 
-    On a repeated batch λ may fall to rounding level. On changing batches it follows the transfer
-    ratio where that is measured, and otherwise holds its share of the step's curvature near 15%.
+    On a repeated batch λ may fall to rounding level. On changing batches, with the Kronecker
+    preconditioner, it holds its share of the step's curvature near 15%, above a floor set by the
+    mean curvature. With other preconditioners it rises while steps do nothing for the next batch.
     It reads only ratios, so scaling the loss scales λ and changes no step.
     """
 
@@ -59,8 +61,10 @@ def _against_nonlinearity(review: Review) -> Array:
     # A λ that hardly touches this step may be freezing parameters of another scale. It keeps
     # falling while the line search copes, and jumps back to where it matters if that ends.
     is_idle = (share < _NEGLIGIBLE_SHARE) & (review.search_fraction >= 1 / 4)
-    raised = jnp.maximum(3, _NEGLIGIBLE_SHARE / jnp.maximum(share, 1e-30))
-    return jnp.select([is_idle, is_poor, ratio > 3 / 4], [1 / 10, raised, 1 / 5], 1)
+    # The more the search had to cut, the further λ is from where it should be.
+    raised = jnp.clip(review.search_fraction**-0.75, 2.5, 100)
+    raised = jnp.maximum(raised, _NEGLIGIBLE_SHARE / jnp.maximum(share, 1e-30))
+    return jnp.select([is_idle, is_poor, ratio > 3 / 4], [1 / 10, raised, 1 / 4], 1)
 
 
 def _against_noise(review: Review) -> Array:
@@ -70,23 +74,31 @@ def _against_noise(review: Review) -> Array:
     by_share = jnp.clip((odds(_NOISY_SHARE) / odds(review.damping_share)) ** _GAIN, 0.1, 1.5)
     # At the noise floor a step gains nothing on a new batch. The margin then raises λ, and since
     # it shrinks as λ takes over, λ grows linearly: the 1/t rate of stochastic approximation.
-    surplus = review.transfer_ratio - _TRANSFER_MARGIN * (1 - review.damping_share)
-    by_transfer = jnp.exp(-_GAIN * jnp.minimum(review.last_rate, 1) * jnp.clip(surplus, -2, 2))
-    factor = jnp.where(jnp.isnan(review.transfer_ratio), by_share, by_transfer)
+    rate = jnp.minimum(review.last_rate, 1)
+    surplus = review.transfer_ratio - _TRANSFER_MARGIN * rate * (1 - review.damping_share)
+    by_transfer = jnp.exp(-_GAIN * rate * jnp.clip(surplus, -2, 2))
+    is_estimated = ~jnp.isnan(review.relative_damping)
+    factor = jnp.where(is_estimated | jnp.isnan(review.transfer_ratio), by_share, by_transfer)
+    # Where the estimated curvature is too small, the share stays high however far λ falls.
+    floor = _BOLD_FLOOR + review.caution**2 * (_CAUTIOUS_FLOOR - _BOLD_FLOOR)
+    factor = jnp.fmax(factor, jnp.minimum(floor / review.relative_damping, 10))
     has_failed = ~(review.reduction_ratio > 0) | (review.search_fraction < 1)
     return jnp.where(has_failed, 2, factor)
 
 
-def initial_damping(model: LocalModel, damping: Array) -> Array:
+def initial_damping(model: LocalModel, damping: Array, rule: object) -> Array:
     """Replace a damping of zero by a fraction of the curvature along the gradient."""
+    # That curvature is close to the trace. NoiseAware, which can raise λ in one leap, starts below
+    # the mean eigenvalue: a few steps of plain gradient descent do a deep network lasting harm.
+    fraction = 0.1 / trees.size(model.params) if isinstance(rule, NoiseAware) else 0.01
 
     def from_curvature() -> Array:
-        length = trees.norm(model.gradient)
-        direction = trees.scale(1 / length, model.gradient)
+        slope = length(model.gradient)
+        direction = trees.scale(1 / slope, model.gradient)
         curvature = jnp.abs(model.operator.gram([direction])[0, 0])
         # Where the loss is flat, this keeps the first step within reach of the parameters' size.
-        floor = length / (1 + trees.norm(model.params))
-        return jnp.where(length == 0, 0, jnp.maximum(curvature, floor) / 10)
+        floor = slope / (1 + length(model.params))
+        return jnp.where(slope == 0, 0, fraction * jnp.maximum(curvature, floor))
 
     return lax.cond(damping > 0, lambda: damping, from_curvature)
 

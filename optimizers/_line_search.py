@@ -142,10 +142,12 @@ def _find_bend(model: LocalModel, step: PyTree, max_rounds: int) -> PyTree:
         bent = trees.add(step, last.candidate)
         value = model.value_at(bent)
         improves = (value < last.best_value) | (last.rounds == 0)
-        best = trees.select(improves, (last.candidate, value), (last.best, last.best_value))
+        best, best_value = trees.select(
+            improves, (last.candidate, value), (last.best, last.best_value)
+        )
         candidate = trees.scale(-1, inverse(expansion.bend(bent)))
         goes_on = improves & (trees.norm(candidate) <= limit) & (last.rounds < max_rounds)
-        return _Bending(last.rounds + 1, candidate, *best, goes_on)
+        return _Bending(last.rounds + 1, candidate, best, best_value, goes_on)
 
     zero = trees.zeros_like(step)
     start = _Bending(jnp.int32(0), zero, zero, model.value, jnp.array(True))

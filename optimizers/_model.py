@@ -34,9 +34,11 @@ class LocalModel:
         operator: The curvature, with weight decay and damping.
         damping: λ.
         inverse: The preconditioner's approximate inverse of `operator`, or None.
-        noisy_steps: About how many steps in a row have had a new batch; 0 on a repeated one.
+        noisy_steps: About how many steps noise has dominated; 0 on a repeated batch.
+        last_decrease: The decrease that was predicted for the last step.
         value_at: step ↦ the objective after that step, by one forward pass.
-        rounded: step ↦ what is left of it once added to parameters of their own dtype.
+        rounding_cost: step ↦ the part of its first-order decrease that is lost when it is added to
+            half-precision parameters.
     """
 
     params: PyTree
@@ -48,14 +50,23 @@ class LocalModel:
     damping: Array
     inverse: Inverse | None
     noisy_steps: Array
+    last_decrease: Array
     value_at: Callable[[PyTree], Array]
-    rounded: Callable[[PyTree], PyTree]
+    rounding_cost: Callable[[PyTree], Array]
 
     @property
     def rounding(self) -> Array:
         """The largest change in the objective that rounding alone is taken to explain."""
-        from_params = trees.norm(jax.tree.map(jnp.multiply, self.gradient, self.params))
+        from_params = length(jax.tree.map(jnp.multiply, self.gradient, self.params))
         return 8 * trees.epsilon(self.params) * (jnp.abs(self.value) + from_params)
+
+    @property
+    def caution(self) -> Array:
+        """From 0 to 1, which it reaches where the last step promised 4% of the objective.
+
+        On changing batches, a step that promises so much is mostly fitting its own batch.
+        """
+        return jnp.fmin(jnp.abs(self.last_decrease / self.value) / 0.04, 1)
 
     def damped(self, damping: Array) -> "LocalModel":
         """Return the model with more damping."""
@@ -74,6 +85,7 @@ class Proposal(NamedTuple):
         cg_status: The `curvature.Status` with which they ended.
         memory_curvature: Where the rule keeps its step as `memory`, the last step's curvature
             under this operator. The damping rule then learns how that step did on this batch.
+            NaN stands for unknown.
         damping_share: Replaces λ‖step‖² / `curvature` in the damping rule's `Review`.
         is_averaged: Whether the step follows an average of gradients. The reduction ratio is then
             taken after the learning rate, which saves a forward pass.
@@ -140,32 +152,45 @@ class Objective:
         else:
             value, gradient = (expansion or Expansion(problem)).value_and_gradient()
 
-        decay = self._decay_per_leaf(params)
         dtype = trees.scalar_dtype(working)
-
-        def penalty(point: PyTree) -> Array:
-            return trees.dot(point, jax.tree.map(trees.scale, decay, point)) / 2
+        value = value.astype(dtype)
 
         def after(step: PyTree) -> PyTree:
             # The point is rounded as optax.apply_updates will round it.
             return trees.to_real(trees.add(params, as_update(step, params)))
 
-        def value_at(step: PyTree) -> Array:
-            moved = after(step)
-            return problem.value(moved).astype(dtype) + penalty(moved)
+        def rounding_cost(step: PyTree) -> Array:
+            if all(leaf.dtype == trees.widened_dtype(leaf) for leaf in jax.tree.leaves(params)):
+                return jnp.zeros((), dtype)
+            return trees.dot(gradient, trees.subtract(trees.subtract(after(step), working), step))
 
-        return LocalModel(
+        model = LocalModel(
             params=working,
-            loss=value.astype(dtype),
+            loss=value,
             loss_gradient=gradient,
-            value=value.astype(dtype) + penalty(working),
-            gradient=trees.add(gradient, jax.tree.map(trees.scale, decay, working)),
-            operator=operator._shifted(decay),
+            value=value,
+            gradient=gradient,
+            operator=operator,
             damping=jnp.zeros((), dtype),
             inverse=None,
             noisy_steps=jnp.int32(0),
-            value_at=value_at,
-            rounded=lambda step: trees.subtract(after(step), working),
+            last_decrease=jnp.zeros((), dtype),
+            value_at=lambda step: problem.value(after(step)).astype(dtype),
+            rounding_cost=rounding_cost,
+        )
+        decay = self._decay_per_leaf(params)
+        if isinstance(self.weight_decay, int | float) and self.weight_decay == 0:
+            return model
+
+        def penalty(point: PyTree) -> Array:
+            return trees.dot(point, jax.tree.map(trees.scale, decay, point)) / 2
+
+        return dataclasses.replace(
+            model,
+            value=value + penalty(working),
+            gradient=trees.add(gradient, jax.tree.map(trees.scale, decay, working)),
+            operator=operator._shifted(decay),
+            value_at=lambda step: model.value_at(step) + penalty(after(step)),
         )
 
     def _decay_per_leaf(self, params: PyTree) -> PyTree:
@@ -184,6 +209,11 @@ class Objective:
             raise ValueError("weight_decay_mask holds an array. Give one boolean for each leaf.")
         decay = jnp.asarray(self.weight_decay, trees.scalar_dtype(params))
         return jax.tree.map(lambda flag: jnp.where(flag, decay, 0), flags)
+
+
+def length(vector: PyTree) -> Array:
+    """Return the norm. `trees.norm` has a wider range, but takes twice as long to compile."""
+    return jnp.sqrt(trees.dot(vector, vector))
 
 
 def as_update(step: PyTree, params: PyTree) -> PyTree:

@@ -38,6 +38,7 @@ class LastStep(NamedTuple):
         rate: The fraction of the proposed step that was taken.
         predicted_decrease: What the quadratic model promised for the whole proposed step.
         objective: The objective on the last batch, after the step.
+        changed_batches: About how many steps in a row have had a new batch.
         noisy_steps: See `LocalModel`.
     """
 
@@ -45,6 +46,7 @@ class LastStep(NamedTuple):
     rate: Array
     predicted_decrease: Array
     objective: Array
+    changed_batches: Array
     noisy_steps: Array
 
 
@@ -59,7 +61,7 @@ class HessianFreeState(NamedTuple):
         info: A `HessianFreeInfo`.
     """
 
-    count: Array
+    count: Array  # type: ignore[assignment]  # optax's name for it hides tuple.count
     damping: Array
     last_step: LastStep
     preconditioner_state: PyTree

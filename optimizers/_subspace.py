@@ -12,14 +12,18 @@ from curvature._trees import PyTree
 from curvature._validation import check_fraction
 from optimizers._model import LocalModel, Proposal
 
-# Averaging sets in over this many steps. At first the gradient changes faster than its noise, and
-# a stale one drives units into saturation.
-_RAMP_STEPS = 100
+# Averaging begins after this many noisy steps, and then sets in gradually. While the gradient
+# changes faster than its noise, a stale one drives units into saturation.
+_PATIENCE = 10
+_RAMP_STEPS = 40
+# `LocalModel.caution` chooses between the bold and the cautious end of the next two ranges.
 # The weight of the newest gradient, on top of its place in the average. It keeps the stiff
 # directions, which one step can settle, from ringing.
-_FRESH_WEIGHT = 0.15
-# A step of up to twice the best length on this batch still goes down on it.
-_MAX_OVERSHOOT = 1.5
+_BOLD_FRESHNESS, _CAUTIOUS_FRESHNESS = 0.03, 0.2
+# The step, as a multiple of the best length for the average.
+_BOLD_STRETCH, _CAUTIOUS_STRETCH = 1.35, 0.9
+# A step of less than twice the best length for this batch still goes down on it.
+_MAX_OVERSHOOT = 1.9
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,8 +34,8 @@ class Subspace:
     with a coefficient that needs no tuning. That costs two tangent passes. Along negative curvature
     the model has no minimum, so the curvature's absolute value is used.
 
-    A budget of one iteration needs no product, only the tangent passes. If the batch also changes
-    from step to step, the best step on one batch mostly fits its noise. The iteration is then made
+    A budget of one iteration needs no product, only the tangent passes. Once steps do little for
+    the next batch, the best step on one batch mostly fits its noise. The iteration is then made
     for an average of the gradients, in place of using the last step, and costs one tangent pass.
 
     Attributes:
@@ -62,31 +66,34 @@ class Subspace:
         return Proposal(step, curvature, step, solve.iterations, solve.status, gram[1, 1])
 
     def _iterate_once(self, model: LocalModel, memory: PyTree) -> Proposal:
-        """`memory` is the average gradient while batches change, and otherwise the last step."""
-        is_noisy = model.noisy_steps > 0
-        ramp = jnp.clip((model.noisy_steps - 1).astype(model.value.dtype) / _RAMP_STEPS, 0, 1)
-        past = self.averaging * ramp
+        """`memory` is the average gradient once noise dominates, and otherwise the last step."""
+        averaged_steps = (model.noisy_steps - _PATIENCE).astype(model.value.dtype)
+        past = self.averaging * jnp.clip((averaged_steps - 1) / _RAMP_STEPS, 0, 1)
+        caution = model.caution
+        freshness = _BOLD_FRESHNESS + caution * (_CAUTIOUS_FRESHNESS - _BOLD_FRESHNESS)
+        stretch = _BOLD_STRETCH + caution * (_CAUTIOUS_STRETCH - _BOLD_STRETCH)
         lag = trees.subtract(memory, model.gradient)
-        average = trees.add_scaled(model.gradient, past, lag)
-        target = trees.add_scaled(model.gradient, (1 - _FRESH_WEIGHT) * past, lag)
+        target = trees.add_scaled(model.gradient, (1 - freshness) * past, lag)
         uphill = model.inverse(target) if model.inverse else target
         alignment = trees.dot(target, uphill)
 
-        def follow_average() -> tuple[PyTree, Array, PyTree]:
+        def follow_average() -> tuple[PyTree, Array, PyTree, Array]:
             curvature = model.operator.gram([uphill])[0, 0]
             allowed = _MAX_OVERSHOOT * jnp.maximum(trees.dot(model.gradient, uphill), 0)
-            length = jnp.minimum(alignment, allowed) / jnp.abs(curvature)
+            length = jnp.minimum(stretch * alignment, allowed) / jnp.abs(curvature)
             length = jnp.where(curvature == 0, 0, length)
-            # An average that this batch contradicts is partly forgotten.
-            kept = trees.scale(jnp.where(alignment > allowed, 0.5, 1), average)
-            return trees.scale(-length, uphill), length**2 * curvature, kept
+            average = trees.add_scaled(model.gradient, past, lag)
+            return trees.scale(-length, uphill), length**2 * curvature, average, jnp.nan * length
 
-        def use_last_step() -> tuple[PyTree, Array, PyTree]:
-            vectors = [uphill, memory]
-            step, curvature = _best_combination(model, vectors, model.operator.gram(vectors))
-            return step, curvature, step
+        def use_last_step() -> tuple[PyTree, Array, PyTree, Array]:
+            gram = model.operator.gram([uphill, memory])
+            step, curvature = _best_combination(model, [uphill, memory], gram)
+            return step, curvature, step, gram[1, 1]
 
-        step, curvature, memory = lax.cond(is_noisy, follow_average, use_last_step)
+        is_averaged = averaged_steps > 0
+        step, curvature, kept, memory_curvature = lax.cond(
+            is_averaged, follow_average, use_last_step
+        )
         status = jnp.select(
             [~jnp.isfinite(alignment + curvature), curvature < 0, alignment < 0],
             [Status.NON_FINITE, Status.NEGATIVE_CURVATURE, Status.INDEFINITE_PRECONDITIONER],
@@ -95,8 +102,8 @@ class Subspace:
         # With one iteration, λ shapes the step through the preconditioner.
         share = model.damping * trees.dot(uphill, uphill) / alignment
         return Proposal(
-            step, curvature, memory, jnp.int32(1), status.astype(jnp.int32),
-            damping_share=share if model.inverse else None, is_averaged=is_noisy,
+            step, curvature, kept, jnp.int32(1), status.astype(jnp.int32), memory_curvature,
+            damping_share=share if model.inverse else None, is_averaged=is_averaged,
         )  # fmt: skip
 
 

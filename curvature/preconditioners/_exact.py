@@ -12,7 +12,8 @@ from curvature._expansion import ExpandedPart
 from curvature._linearize import LinearMap
 from curvature._matrices import GaussNewtonOperator
 from curvature._operator import MAX_DENSE_SIZE, Operator
-from curvature.preconditioners._jacobian import jacobians, output_shapes
+from curvature._split import Part
+from curvature.preconditioners._jacobian import jacobian_of, output_shapes, weigh
 from curvature.preconditioners._protocol import Inverse, Stateless, on_vectors_of, shifts_of
 
 # With this few parameters, a product for each is cheaper than compiling a Jacobian.
@@ -38,8 +39,8 @@ class ParameterSpace(Stateless):
 
         def matrix_of_part(piece: ExpandedPart) -> Array:
             _refuse_if_large("ParameterSpace", size, "parameters", trees.size(piece.outputs))
-            jacobian, weighted = jacobians(expansion, piece)
-            return jacobian.T @ weighted
+            jacobian = jacobian_of(expansion, piece)
+            return jacobian.T @ weigh(expansion, piece, jacobian)
 
         if size <= FEW_PARAMETERS:
             matrix = Operator(expansion.product, like=problem.params).to_dense()
@@ -58,7 +59,7 @@ class ParameterSpace(Stateless):
 class OutputSpace(Stateless):
     """M = JᵀHJ + λ itself, inverted as (I − Jᵀ(HJJᵀ + λ)⁻¹HJ) / λ by Woodbury's identity.
 
-    For p parameters and m outputs in the whole batch it takes about 2m²p + 2m³/3 operations and
+    For p parameters and m outputs in the whole batch it takes at most 2m²p + 2m³/3 operations and
     2mp + 2m² numbers. More than 16,384 outputs, or 2²⁸ entries in J, are refused.
     """
 
@@ -67,19 +68,47 @@ class OutputSpace(Stateless):
         problem, split = expansion.problem, expansion.split
         rows = trees.size(output_shapes(problem)) * split.devices
         _refuse_if_large("OutputSpace", rows, "outputs", trees.size(problem.params))
-        jacobian, weighted = split.concatenate(
-            lambda part: jacobians(expansion, expansion.expand(part))
-        )
+        # Scaling J's columns by the shift turns weight decay with a mask into one uniform λ.
+        shifts = _flat_shift(operator)
+        shift = shifts.max()
+        scales = jnp.where(shifts > 0, jnp.sqrt(shift / shifts), 1)
+
+        def scaled_jacobian(piece: ExpandedPart) -> Array:
+            return jacobian_of(expansion, piece) * scales[None, :]
+
+        def both_jacobians(part: Part) -> tuple[Array, Array]:
+            piece = expansion.expand(part)
+            jacobian = scaled_jacobian(piece)
+            return jacobian, weigh(expansion, piece, jacobian)
+
+        if split.is_divided:
+            jacobian, weighted = split.concatenate(both_jacobians)
+            kernel, project = weighted @ jacobian.T, lambda r: weighted @ r
+        else:
+            # With all of H at hand, it can be applied to the small matrix, and HJ is never formed.
+            piece = expansion.expand(split.whole())
+            jacobian = scaled_jacobian(piece)
+            kernel = weigh(expansion, piece, _times_own_transpose(jacobian))
+            project = lambda r: weigh(expansion, piece, jacobian @ r[:, None])[:, 0]  # noqa: E731
+
         # The identity subtracts nearly equal numbers, so λ must stay above the rounding of G.
-        floor = 16 * trees.epsilon(problem.params) * jnp.abs(jnp.sum(jacobian * weighted))
-        shift = jnp.maximum(_flat_shift(operator), floor)
+        shift = jnp.maximum(shift, 16 * trees.epsilon(problem.params) * jnp.abs(jnp.trace(kernel)))
         shift = jnp.where(shift == 0, 1, shift)
-        weighted = weighted / shift[None, :]
-        kernel = weighted @ jacobian.T
-        factors = linalg.lu_factor(kernel + jnp.eye(len(kernel), dtype=kernel.dtype))
-        return _inverse(
-            operator, lambda r: (r - linalg.lu_solve(factors, weighted @ r) @ jacobian) / shift
-        )
+        factors = linalg.lu_factor(kernel / shift + jnp.eye(len(kernel), dtype=kernel.dtype))
+
+        def solve(residual: Array) -> Array:
+            scaled = scales * residual / shift
+            return scales * (scaled - linalg.lu_solve(factors, project(scaled) / shift) @ jacobian)
+
+        return _inverse(operator, solve)
+
+
+def _times_own_transpose(matrix: Array) -> Array:
+    """Return MMᵀ from its lower blocks, since XLA makes no use of the symmetry."""
+    strips = jnp.array_split(matrix, min(4, -(-len(matrix) // 128)))
+    indices = range(len(strips))
+    lower = {(i, j): strips[i] @ strips[j].T for i in indices for j in range(i + 1)}
+    return jnp.block([[lower[i, j] if j <= i else lower[j, i].T for j in indices] for i in indices])
 
 
 def _cholesky_with_least_jitter(matrix: Array, epsilon: float) -> Array:

@@ -22,18 +22,18 @@ def output_shapes(problem: Problem) -> Outputs:
     return jax.eval_shape(lambda: problem.forward(params, problem.split.batch)[0])
 
 
-def jacobians(expansion: Expansion, piece: ExpandedPart) -> tuple[Array, Array]:
-    """Return J and HJ of a part, each with a row per output and a column per parameter."""
-    jacobian = _jacobian(expansion, piece)
+def weigh(expansion: Expansion, piece: ExpandedPart, columns: Array) -> Array:
+    """Multiply a matrix with a row for each of a part's outputs by H."""
 
-    def weigh(column: Array) -> Array:
+    def weigh_column(column: Array) -> Array:
         return trees.flatten(piece.loss_hessian(trees.unflatten(column, piece.outputs)))
 
-    weighted = jax.vmap(weigh, 1, 1)(jacobian).astype(jacobian.dtype)
-    return jacobian, trees.scale(1 / expansion.weight, weighted)
+    weighted = jax.vmap(weigh_column, 1, 1)(columns).astype(columns.dtype)
+    return trees.scale(1 / expansion.weight, weighted)
 
 
-def _jacobian(expansion: Expansion, piece: ExpandedPart) -> Array:
+def jacobian_of(expansion: Expansion, piece: ExpandedPart) -> Array:
+    """Return J of a part, with a row for each output and a column for each parameter."""
     split = expansion.split
     params = split.varying(expansion.problem.params)
     dtype = trees.scalar_dtype(params)
@@ -85,8 +85,8 @@ def _rows_by_example(problem: Problem, piece: ExpandedPart, index: int) -> Array
     params = problem.split.varying(problem.params)
 
     def rows(example: dict[int, Array]) -> Array:
-        batch = structure.unflatten(
-            [example[i][None] if i in example else leaf for i, leaf in enumerate(leaves)]
+        batch = jax.tree.unflatten(
+            structure, [example[i][None] if i in example else leaf for i, leaf in enumerate(leaves)]
         )
         value, pull, _ = pullback(lambda p: (problem.forward(p, batch)[0][index], None), params)
         units = jnp.eye(value.size, dtype=value.dtype).reshape(-1, 1, *output.shape[1:])

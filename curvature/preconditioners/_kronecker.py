@@ -25,6 +25,10 @@ _SMALL_BASIS = 256
 _SAMPLES_PER_TURN = 3
 # Whitening stops at this fraction of the mean variance, below which it would amplify noise.
 _WHITENING_FLOOR = 0.01
+# The first turns are large, and would smear the old variances over all directions. They take the
+# factor's eigenvalues instead, with a little of the old variances where those are still zero.
+_FIRST_SAMPLES = 16
+_FIRST_CARRIED = 0.01
 
 PerAxis = tuple[Array | None, ...]
 """A square matrix for each axis of a leaf, or None where the axis is not factored."""
@@ -81,25 +85,36 @@ class Kronecker:
 
     def update(self, state: KroneckerState, operator: Operator, key: Array) -> KroneckerState:
         samples = jax.tree.leaves(trees.to_real(operator.sample(key)))
-        leaves = [
-            _turn_bases(self._learn(leaf, sample, state.samples), state.samples)
-            for leaf, sample in zip(state.leaves, samples, strict=True)
-        ]
-        return KroneckerState(state.samples + 1, leaves)
+
+        def learn() -> KroneckerState:
+            leaves = [
+                _turn_bases(self._learn(leaf, sample, state.samples), state.samples)
+                for leaf, sample in zip(state.leaves, samples, strict=True)
+            ]
+            return KroneckerState(state.samples + 1, leaves)
+
+        return lax.cond(jnp.isfinite(trees.dot(samples, samples)), learn, lambda: state)
 
     def inverse(self, state: KroneckerState, operator: Operator) -> Inverse:
         shifts = jax.tree.leaves(shifts_of(operator))
 
         def solve(vector: Array, leaf: LeafState, shift: Array) -> Array:
             profiles = [divide(variances, leaf.mean_variance) for variances in leaf.variances]
-            diagonal = leaf.mean_variance * _outer(profiles, vector.ndim) + shift
+            outer = sharding.automatic(_outer, profiles, like=vector) if profiles else 1
+            diagonal = leaf.mean_variance * outer + shift
             return _rotate(divide(_rotate(vector, leaf.bases), diagonal), leaf.bases, back=True)
 
         def apply(residual: PyTree) -> PyTree:
             vectors, structure = jax.tree.flatten(residual)
-            return structure.unflatten(map(solve, vectors, state.leaves, shifts))
+            return jax.tree.unflatten(structure, map(solve, vectors, state.leaves, shifts))
 
-        return Inverse(on_vectors_of(operator, apply), iterations=self.iterations)
+        sizes = [math.prod(map(len, leaf.variances)) for leaf in state.leaves]
+        traces = [size * leaf.mean_variance for size, leaf in zip(sizes, state.leaves, strict=True)]
+        return Inverse(
+            on_vectors_of(operator, apply),
+            iterations=self.iterations,
+            mean_curvature=trees.flatten(traces).sum() / float(sum(sizes)),
+        )
 
     def _init_leaf(self, leaf: Array) -> LeafState:
         def is_factored(length: int) -> bool:
@@ -113,17 +128,17 @@ class Kronecker:
         rotated = _rotate(sample, leaf.bases)
         squares = rotated**2
         mean = squares.sum() / max(sample.size, 1)
-        variances = tuple(
-            _axis_mean(squares, axis) + mean * _allowance_for_sparsity(sample, axis)
-            for axis in range(sample.ndim)
-        )
+        variances = [_axis_mean(squares, axis) for axis in range(sample.ndim)]
+        if sample.ndim > 1 or sample.size > self.max_factor_size:
+            longest = sample.shape.index(max(sample.shape))
+            variances[longest] += mean * _allowance_for_sparsity(sample, longest)
         # Unwhitened, a few strong columns would dominate the covariance of the rows. Whitened,
         # every column counts as a sample of its own, as in maximum-likelihood estimation.
         whiteners = list(map(_whitener, leaf.variances))
 
         def next_factor(axis: int, factor: Array) -> Array:
             others = [None if other == axis else w for other, w in enumerate(whiteners)]
-            covariance = _axis_covariance(rotated * _outer(others, sample.ndim), axis)
+            covariance = _axis_covariance(rotated * _outer(others), axis)
             return running_mean(factor, covariance, count, 1 - 1 / _turning_period(len(factor)))
 
         factors = tuple(
@@ -131,7 +146,7 @@ class Kronecker:
             for axis, factor in enumerate(leaf.factors)
         )
         means = running_mean(
-            (leaf.variances, leaf.mean_variance), (variances, mean), count, self.decay
+            (leaf.variances, leaf.mean_variance), (tuple(variances), mean), count, self.decay
         )
         return LeafState(leaf.bases, factors, *means)
 
@@ -152,10 +167,10 @@ def _axis_covariance(array: Array, axis: int) -> Array:
     return sharding.along(axis, lambda x: jnp.tensordot(x, x, (others, others)), array)
 
 
-def _outer(vectors: list[Array] | list[Array | None], rank: int) -> Array | int:
+def _outer(vectors: list[Array] | list[Array | None]) -> Array | int:
     """Multiply vectors, each along its own axis. None stands for ones."""
     return math.prod(
-        jnp.expand_dims(vector, [other for other in range(rank) if other != axis])
+        jnp.expand_dims(vector, [other for other in range(len(vectors)) if other != axis])
         for axis, vector in enumerate(vectors)
         if vector is not None
     )
@@ -184,6 +199,10 @@ def _rotate(array: Array, bases: PerAxis, *, back: bool = False) -> Array:
     """Express an array in the bases of its axes or, with `back`, undo that."""
 
     def rotate_axis(axis: int, array: Array, basis: Array) -> Array:
+        if axis == 0 and not back and array.size < len(basis) ** 2 / 8:
+            # XLA's CPU backend is slow to multiply by a transpose, so the small operand takes it.
+            moved = lax.optimization_barrier(jnp.moveaxis(array, 0, -1))
+            return jnp.moveaxis(lax.optimization_barrier(moved @ basis), -1, 0)
         if axis == 0:
             return jnp.tensordot(basis, array, (int(back), 0))
         return jnp.moveaxis(jnp.tensordot(array, basis, (axis, int(back))), -1, axis)
@@ -204,16 +223,25 @@ def _turn_bases(leaf: LeafState, count: Array) -> LeafState:
     bases, factors, variances = list(leaf.bases), list(leaf.factors), list(leaf.variances)
     for axis, basis in enumerate(leaf.bases):
         if basis is not None:
+            carried = jnp.where(count < _FIRST_SAMPLES, _FIRST_CARRIED, 1).astype(basis.dtype)
             period = _turning_period(len(basis))
             is_due = jnp.where(count < period, count & (count - 1) == 0, count % period == 0)
             bases[axis], factors[axis], variances[axis] = lax.cond(
-                is_due, _turn, lambda *same: same, basis, factors[axis], variances[axis]
+                is_due,
+                _turn,
+                lambda *same: same[:3],
+                basis,
+                factors[axis],
+                variances[axis],
+                carried,
             )
     return LeafState(tuple(bases), tuple(factors), tuple(variances), leaf.mean_variance)
 
 
 @jax.jit
-def _turn(basis: Array, factor: Array, variances: Array) -> tuple[Array, Array, Array]:
+def _turn(
+    basis: Array, factor: Array, variances: Array, carried: Array
+) -> tuple[Array, Array, Array]:
     # Within a repeated eigenvalue, such as the zeros of the first steps, rounding would choose the
     # basis, and the step would depend on how the batch was split. A faint ramp chooses instead.
     ramp = 1e-4 * jnp.linspace(1, 2, len(factor), dtype=factor.dtype)
@@ -222,4 +250,5 @@ def _turn(basis: Array, factor: Array, variances: Array) -> tuple[Array, Array, 
     values = unit * jnp.maximum(values - ramp @ turn**2, 0)
     # On accelerators a product is rounded to a few digits by default, which would add up here.
     turned = jnp.matmul(basis, turn, precision="highest")
-    return turned, jnp.diag(values), variances @ turn**2
+    fitted = divide(values, values.sum()) * variances.sum()
+    return turned, jnp.diag(values), fitted + carried * (variances @ turn**2 - fitted)

@@ -20,12 +20,14 @@ class Inverse:
         apply: The function. It must be linear, symmetric and positive definite.
         iterations: The CG budget that suits it, used unless a stopping rule is given.
         exact: Whether M is the damped matrix itself, up to rounding.
+        mean_curvature: An estimate of the mean eigenvalue without damping, if there is one.
     """
 
     apply: LinearMap
     _: dataclasses.KW_ONLY
     iterations: int = 20
     exact: bool = False
+    mean_curvature: Array | None = None
 
     def __call__(self, residual: PyTree) -> PyTree:
         return self.apply(residual)
@@ -34,7 +36,8 @@ class Inverse:
 class Preconditioner(Protocol):
     """Three methods, called with an operator that includes the damping (`operator.shift`).
 
-    To be updated at only some of the optimizer's steps, add `is_due(state, count) -> bool`.
+    To be updated at only some of the optimizer's steps, add `is_due(state, count) -> bool`. The
+    optimizer then leaves it to `update` to keep NaN and ∞ out of the state.
     """
 
     def init(self, params: PyTree) -> PyTree:
