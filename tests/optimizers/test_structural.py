@@ -10,7 +10,6 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 import optimizers
-from curvature import Residual
 from curvature.preconditioners import ParameterSpace
 from tests import oracles
 from tests.oracles import assert_close, flat, normal
@@ -137,10 +136,8 @@ def test_a_product_is_two_passes_along_the_sequence():
     ("make", "options"),
     [
         (optimizers.hessian_free, {}),
-        (
-            optimizers.martens_hessian_free,
-            dict(preconditioner=None, stopping_rule=Residual(rtol=1e-12, max_iterations=20)),
-        ),
+        # Backtracking may prefer an earlier iterate, so the first must already be the solution.
+        (optimizers.martens_hessian_free, dict(preconditioner=ParameterSpace())),
     ],
     ids=["hessian_free", "martens"],
 )
