@@ -14,9 +14,9 @@ from curvature import _trees as trees
 from curvature._convolutions import with_fast_convolutions
 from curvature._trees import PyTree
 from curvature._validation import check_nonnegative, checked_params
-from curvature.preconditioners import Preconditioner
+from curvature.preconditioners import Automatic, Kronecker, Preconditioner
 from optimizers._curvatures import Function
-from optimizers._damping import DampingRule, initial_damping, keep_in_range
+from optimizers._damping import DampingRule, NoiseAware, initial_damping, keep_in_range
 from optimizers._line_search import LineSearch
 from optimizers._model import LocalModel, Objective, as_update, length
 from optimizers._review import (
@@ -103,7 +103,8 @@ class Algorithm:
         )
         model = model.damped(self._damping(model, state))
         model, preconditioner_state = self._precondition(model, state, sample_key)
-        proposal = self.step_rule.propose(model, last.memory, self._stopping(model))
+        stopping_rule = self._stopping(model)
+        proposal = self.step_rule.propose(model, last.memory, stopping_rule)
         rate = self._rate(state)
         search = self.line_search.search(model, proposal, rate)
         changed_batches = count_changed_batches(model, last)
@@ -122,7 +123,9 @@ class Algorithm:
             predicted_decrease=predicted_decrease(model, proposal.step, proposal.curvature),
             objective=jnp.where(accepted, search.value, model.value),
             changed_batches=changed_batches,
-            noisy_steps=count_noisy_steps(last.noisy_steps, review),
+            # A short last batch may be solved exactly, and then leaves no average in the memory.
+            noisy_steps=count_noisy_steps(last.noisy_steps, review)
+            * (stopping_rule.max_iterations == 1),
         )
         ratio = review.reduction_ratio
         info = HessianFreeInfo(
@@ -141,11 +144,15 @@ class Algorithm:
         return updates, trees.cast_like(new_state, state)
 
     def _damping(self, model: LocalModel, state: HessianFreeState) -> Array:
-        return (
-            initial_damping(model, state.damping, self.damping_rule)
-            if self.init_damping is None
-            else state.damping
-        )
+        if self.init_damping is not None:
+            return state.damping
+        chosen = self.preconditioner
+        if isinstance(chosen, Automatic):
+            chosen = chosen.choose(model.operator)
+        # A few heavily damped steps do a deep network lasting harm. With these two parts λ can
+        # start low, since it leaps to a floor that the estimated curvature sets.
+        is_light = isinstance(chosen, Kronecker) and isinstance(self.damping_rule, NoiseAware)
+        return initial_damping(model, state.damping, is_light=is_light)
 
     def _precondition(
         self, model: LocalModel, state: HessianFreeState, key: Array

@@ -61,6 +61,7 @@ def _against_nonlinearity(review: Review) -> Array:
     # A λ that hardly touches this step may be freezing parameters of another scale. It keeps
     # falling while the line search copes, and jumps back to where it matters if that ends.
     is_idle = (share < _NEGLIGIBLE_SHARE) & (review.search_fraction >= 1 / 4)
+    is_idle &= (ratio > 0) | (review.search_fraction < 1)
     # The more the search had to cut, the further λ is from where it should be.
     raised = jnp.clip(review.search_fraction**-0.75, 2.5, 100)
     raised = jnp.maximum(raised, _NEGLIGIBLE_SHARE / jnp.maximum(share, 1e-30))
@@ -86,17 +87,18 @@ def _against_noise(review: Review) -> Array:
     return jnp.where(has_failed, 2, factor)
 
 
-def initial_damping(model: LocalModel, damping: Array, rule: object) -> Array:
-    """Replace a damping of zero by a fraction of the curvature along the gradient."""
-    # That curvature is close to the trace. NoiseAware, which can raise λ in one leap, starts below
-    # the mean eigenvalue: a few steps of plain gradient descent do a deep network lasting harm.
-    fraction = 0.1 / trees.size(model.params) if isinstance(rule, NoiseAware) else 0.01
+def initial_damping(model: LocalModel, damping: Array, *, is_light: bool) -> Array:
+    """Replace a damping of zero by a fraction of the curvature along the gradient.
+
+    That curvature is close to the trace, so a light damping is below the mean eigenvalue.
+    """
+    fraction = 0.1 / trees.size(model.params) if is_light else 0.01
 
     def from_curvature() -> Array:
         slope = length(model.gradient)
         direction = trees.scale(1 / slope, model.gradient)
         curvature = jnp.abs(model.operator.gram([direction])[0, 0])
-        # Where the loss is flat, this keeps the first step within reach of the parameters' size.
+        # Where the loss is flat, this gives λ a scale, and the line search does the rest.
         floor = slope / (1 + length(model.params))
         return jnp.where(slope == 0, 0, fraction * jnp.maximum(curvature, floor))
 

@@ -51,12 +51,14 @@ def hessian_free(
     conjugate of what `jax.grad` returns. With `None` the optimizer takes the gradient from its own
     pass, which is cheaper. `update` also takes `context`; `curvature_batch`, which replaces
     `batch` in the products alone; and `value_fn(params)`, an objective that replaces the loss.
+    Its values are averaged over `axis_name`, so a summed objective needs a `psum` inside it.
 
     Args:
         forward_fn: `(params, batch) -> outputs`, any pytree.
         loss_fn: `(outputs, batch) -> scalar` or `(total, weight)`, convex in the outputs.
         learning_rate: A number or a schedule, which scales the step.
-        init_damping: The first λ. None takes it from the curvature along the first gradient.
+        init_damping: The first λ. None takes it from the curvature along the first gradient. The
+            damping rules multiply λ, so zero stays zero.
         weight_decay: Adds ½·weight_decay·‖θ‖² to the objective, unlike AdamW's.
         weight_decay_mask: A boolean for each leaf that decays, or a function that returns them.
         curvature: The matrix G.

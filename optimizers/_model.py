@@ -13,10 +13,11 @@ from curvature import Operator
 from curvature import _trees as trees
 from curvature._expansion import Expansion
 from curvature._problem import Problem, anchored
+from curvature._split import example_counts
 from curvature._trees import PyTree
 from curvature._validation import checked_like
 from curvature.preconditioners import Inverse
-from optimizers._curvatures import Curvature, Function, GaussNewton
+from optimizers._curvatures import Curvature, Function, GaussNewton, Hessian
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -129,7 +130,12 @@ class Objective:
         forward_fn = _on_working_form(self.forward_fn, params)
         matrix_batch = batch if curvature_batch is None else curvature_batch
         operator = self.curvature.operator(
-            forward_fn, self.loss_fn, working, key, batch=matrix_batch, **options
+            forward_fn,
+            self._loss_for_curvature(batch, curvature_batch),
+            working,
+            key,
+            batch=matrix_batch,
+            **options,
         )
         expansion = None
         if value_fn is not None:
@@ -192,6 +198,23 @@ class Objective:
             operator=operator._shifted(decay),
             value_at=lambda step: model.value_at(step) + penalty(after(step)),
         )
+
+    def _loss_for_curvature(self, batch: PyTree, curvature_batch: PyTree) -> Function:
+        """Return the loss, scaled so that its sum on `curvature_batch` stands for `batch`."""
+        sizes = [max(example_counts(b).values(), default=0) for b in (batch, curvature_batch)]
+        if self.split_options["reduction"] != "sum" or 0 in sizes or sizes[0] == sizes[1]:
+            return self.loss_fn
+        if not isinstance(self.curvature, GaussNewton | Hessian):
+            raise ValueError(
+                'With reduction="sum", this curvature on a curvature_batch has another scale than '
+                "the gradient. Make the loss a mean over examples."
+            )
+
+        def scaled(*args: Any, **kwargs: Any) -> Any:
+            loss = self.loss_fn(*args, **kwargs)
+            return loss if isinstance(loss, tuple | list) else sizes[0] / sizes[1] * loss
+
+        return functools.update_wrapper(scaled, self.loss_fn, assigned=(), updated=())
 
     def _decay_per_leaf(self, params: PyTree) -> PyTree:
         mask = True if self.weight_decay_mask is None else self.weight_decay_mask

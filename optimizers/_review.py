@@ -29,8 +29,8 @@ class Review(NamedTuple):
         caution: `LocalModel.caution`.
         is_noisy: Whether the batch changes from step to step.
         transfer_ratio: The last step's decrease on this batch, which it had not seen, over the
-            decrease predicted on its own. It is near 1 without noise, below 0 where the step fitted
-            noise, and NaN where the step rule does not measure it.
+            decrease predicted on its own. It is 1 or more without noise, below 0 where the step
+            fitted noise, and NaN where the step rule does not measure it.
         last_rate: The multiple of the last proposed step that was taken.
     """
 
@@ -56,7 +56,10 @@ def count_changed_batches(model: LocalModel, last: LastStep) -> Array:
 
 
 def count_noisy_steps(count: Array, review: Review) -> Array:
-    """Count up for a step that did little for the next batch, and down for one that did much."""
+    """Count up for a step that did little for the next batch, and down for one that did much.
+
+    Averaged steps are not measured, and all count up.
+    """
     transfers = review.transfer_ratio > _NOISY_TRANSFER
     counted = jnp.clip(jnp.where(transfers, count - 1, count + 1), 0, _MAX_NOISY_STEPS)
     # A step that had to be cut suggests an average that has gone stale.

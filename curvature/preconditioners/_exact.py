@@ -71,6 +71,8 @@ class OutputSpace(Stateless):
         # Scaling J's columns by the shift turns weight decay with a mask into one uniform λ.
         shifts = _flat_shift(operator)
         shift = shifts.max()
+        # Far smaller shifts would drown the other columns in rounding, and are left to CG.
+        shifts = jnp.maximum(shifts, trees.epsilon(problem.params) ** 0.3 * shift)
         scales = jnp.where(shifts > 0, jnp.sqrt(shift / shifts), 1)
 
         def scaled_jacobian(piece: ExpandedPart) -> Array:

@@ -62,7 +62,7 @@ class Kronecker:
     Attributes:
         max_factor_size: Longer axes, like vectors, are only scaled and never rotated.
         sample_every: The optimizer's steps for each sample, after the first 32.
-        decay: The weight of the past in the variances, at each sample.
+        decay: The weight of the past in the variances, at each sample. Factors follow it too.
         iterations: The CG budget. On mini-batches more than one has not paid for its cost.
     """
 
@@ -139,7 +139,9 @@ class Kronecker:
         def next_factor(axis: int, factor: Array) -> Array:
             others = [None if other == axis else w for other, w in enumerate(whiteners)]
             covariance = _axis_covariance(rotated * _outer(others), axis)
-            return running_mean(factor, covariance, count, 1 - 1 / _turning_period(len(factor)))
+            # A factor remembers at least one period, and twice as many columns as it has rows.
+            memory = max(_turning_period(len(factor)), 2 * factor.size / sample.size)
+            return running_mean(factor, covariance, count, max(1 - 1 / memory, self.decay**2))
 
         factors = tuple(
             None if factor is None else next_factor(axis, factor)

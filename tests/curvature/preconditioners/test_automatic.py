@@ -38,6 +38,7 @@ def choice(automatic, inputs, hidden, outputs, examples, dtype, **options):
         pytest.param((128, 128, 1, 20_000, np.float64), Nystrom, id="many_of_both"),
         pytest.param((784, 256, 784, 1000, np.float32), Kronecker, id="autoencoder"),
         pytest.param((784, 512, 10, 500, np.float32), Kronecker, id="classifier"),
+        pytest.param((400, 250, 1, 256, np.float32), Kronecker, id="one_output_on_a_minibatch"),
         pytest.param((8, 8, 60_000, 256, np.float32), Kronecker, id="many_classes"),
     ],
 )

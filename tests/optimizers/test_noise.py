@@ -1,0 +1,77 @@
+"""The defaults on changing batches and small rates, against least squares in NumPy."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import optimizers
+from curvature.preconditioners import Automatic, Kronecker
+
+RNG = np.random.default_rng(0)
+INPUTS = (RNG.normal(size=(4000, 12)) * np.geomspace(1, 0.03, 12)).astype(np.float32)
+TARGETS = (INPUTS @ RNG.normal(size=(12, 2)) + 0.3 * RNG.normal(size=(4000, 2))).astype(np.float32)
+BEST = np.linalg.lstsq(INPUTS, TARGETS)[0]
+START = np.zeros((12, 2), np.float32)
+
+
+def forward_fn(params, batch):
+    return batch["x"] @ params
+
+
+def loss_fn(outputs, batch):
+    return jnp.mean((outputs - batch["y"]) ** 2)
+
+
+def excess_loss(params):
+    return np.mean((INPUTS @ params - TARGETS) ** 2) / np.mean((INPUTS @ BEST - TARGETS) ** 2) - 1
+
+
+def train(optimizer, params, batches):
+    def step(carry, batch):
+        updates, state = optimizer.update(None, carry[1], carry[0], batch=batch)
+        return (optax.apply_updates(carry[0], updates), state), state.damping
+
+    (params, _), dampings = jax.lax.scan(step, (params, optimizer.init(params)), batches)
+    return np.asarray(params), np.asarray(dampings)
+
+
+@pytest.mark.parametrize(
+    ("preconditioner", "bound"),
+    [(Automatic(), 0.1), (Kronecker(), 0.4)],
+    ids=["exact", "kronecker"],
+)
+def test_a_constant_rate_does_not_stall_on_the_noise_of_small_batches(preconditioner, bound):
+    # The exact fit to one batch of 32 has an excess loss of 12 / (32 − 12 − 1) = 0.63 on average.
+    rows = np.random.default_rng(1).integers(len(INPUTS), size=(1000, 32))
+    optimizer = optimizers.hessian_free(forward_fn, loss_fn, preconditioner=preconditioner)
+    params, _ = train(optimizer, START, {"x": INPUTS[rows], "y": TARGETS[rows]})
+    assert excess_loss(params) < bound
+
+
+def test_at_a_rate_of_zero_a_step_that_overshoots_still_raises_the_damping():
+    optimizer = optimizers.hessian_free(
+        lambda params, batch: jnp.arctan(params),
+        lambda outputs, batch: outputs**2,
+        learning_rate=0.0,
+        init_damping=1e-9,
+    )
+    _, dampings = train(optimizer, jnp.float32(2), np.zeros((3, 1)))
+    assert dampings.min() > 1e-9
+
+
+def test_a_summed_loss_takes_its_curvature_batch_as_a_sample_of_the_batch():
+    optimizer = optimizers.hessian_free(
+        forward_fn,
+        lambda outputs, batch: jnp.sum((outputs - batch["y"]) ** 2),
+        reduction="sum",
+        init_damping=0.0,
+        line_search=None,
+    )
+    batch, sample = {"x": INPUTS, "y": TARGETS}, {"x": INPUTS[:500], "y": TARGETS[:500]}
+    updates, _ = jax.jit(optimizer.update)(
+        None, optimizer.init(START), START, batch=batch, curvature_batch=sample
+    )
+    expected = np.linalg.solve(8 * sample["x"].T @ sample["x"], INPUTS.T @ TARGETS)
+    np.testing.assert_allclose(updates, expected, atol=1e-4)
