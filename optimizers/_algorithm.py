@@ -149,10 +149,13 @@ class Algorithm:
         chosen = self.preconditioner
         if isinstance(chosen, Automatic):
             chosen = chosen.choose(model.operator)
-        # A few heavily damped steps do a deep network lasting harm. With these two parts λ can
-        # start low, since it leaps to a floor that the estimated curvature sets.
-        is_light = isinstance(chosen, Kronecker) and isinstance(self.damping_rule, NoiseAware)
-        return initial_damping(model, state.damping, is_light=is_light)
+        # NoiseAware lowers λ quickly, other rules may not.
+        fraction = 0.1 if isinstance(self.damping_rule, NoiseAware) else 0.01
+        if isinstance(self.damping_rule, NoiseAware) and isinstance(chosen, Kronecker):
+            # A few heavily damped steps do a deep network lasting harm. Here λ can start below the
+            # mean eigenvalue, since it leaps to a floor that the estimated curvature sets.
+            fraction /= trees.size(model.params)
+        return initial_damping(model, state.damping, fraction)
 
     def _precondition(
         self, model: LocalModel, state: HessianFreeState, key: Array

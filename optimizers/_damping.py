@@ -12,7 +12,7 @@ from optimizers._review import Review
 
 # The constants of NoiseAware were chosen on the benchmarks; docs/algorithm.md gives the reasons.
 _NEGLIGIBLE_SHARE = 0.01
-_NOISY_SHARE = 0.15
+_NOISY_SHARE = 0.1
 _BOLD_FLOOR, _CAUTIOUS_FLOOR = 0.001, 0.05
 _TRANSFER_MARGIN = 0.1
 _GAIN = 0.3
@@ -45,7 +45,7 @@ class NoiseAware:
     """Follow ρ on a repeated batch, and keep steps from fitting the noise of changing ones.
 
     On a repeated batch λ may fall to rounding level. On changing batches, with the Kronecker
-    preconditioner, it holds its share of the step's curvature near 15%, above a floor set by the
+    preconditioner, it holds its share of the step's curvature near 10%, above a floor set by the
     mean curvature. With other preconditioners it rises while steps do nothing for the next batch.
     It reads only ratios, so scaling the loss scales λ and changes no step.
     """
@@ -87,12 +87,8 @@ def _against_noise(review: Review) -> Array:
     return jnp.where(has_failed, 2, factor)
 
 
-def initial_damping(model: LocalModel, damping: Array, *, is_light: bool) -> Array:
-    """Replace a damping of zero by a fraction of the curvature along the gradient.
-
-    That curvature is close to the trace, so a light damping is below the mean eigenvalue.
-    """
-    fraction = 0.1 / trees.size(model.params) if is_light else 0.01
+def initial_damping(model: LocalModel, damping: Array, fraction: float) -> Array:
+    """Replace a damping of zero by a fraction of the curvature along the gradient."""
 
     def from_curvature() -> Array:
         slope = length(model.gradient)

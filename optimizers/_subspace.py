@@ -9,24 +9,25 @@ from jax import Array, lax
 from curvature import Status, StoppingRule, conjugate_gradient
 from curvature import _trees as trees
 from curvature._trees import PyTree
-from curvature._validation import check_fraction
 from optimizers._model import LocalModel, Proposal
 
 # Averaging begins after this many noisy steps, and then sets in gradually. While the gradient
 # changes faster than its noise, a stale one drives units into saturation.
 _PATIENCE = 10
 _RAMP_STEPS = 40
-# `LocalModel.caution` chooses between the bold and the cautious end of the next two ranges.
+# `LocalModel.caution` chooses between the bold and the cautious end of the next three ranges.
+# The weight of the past in the average.
+_BOLD_AVERAGING, _CAUTIOUS_AVERAGING = 0.96, 0.9
 # The weight of the newest gradient, on top of its place in the average. It keeps the stiff
 # directions, which one step can settle, from ringing.
 _BOLD_FRESHNESS, _CAUTIOUS_FRESHNESS = 0.03, 0.2
 # The step, as a multiple of the best length for the average.
-_BOLD_STRETCH, _CAUTIOUS_STRETCH = 1.35, 0.9
+_BOLD_STRETCH, _CAUTIOUS_STRETCH = 1.5, 0.9
 # A step of less than twice the best length for this batch still goes down on it.
 _MAX_OVERSHOOT = 1.9
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True)
 class Subspace:
     """Start CG at zero, then minimize the damped model over a few vectors.
 
@@ -37,15 +38,7 @@ class Subspace:
     A budget of one iteration needs no product, only the tangent passes. Once steps do little for
     the next batch, the best step on one batch mostly fits its noise. The iteration is then made
     for an average of the gradients, in place of using the last step, and costs one tangent pass.
-
-    Attributes:
-        averaging: The weight of the past in that average.
     """
-
-    averaging: float = 0.9
-
-    def __post_init__(self) -> None:
-        check_fraction("averaging", self.averaging)
 
     def propose(self, model: LocalModel, memory: PyTree, stopping_rule: StoppingRule) -> Proposal:
         if stopping_rule.max_iterations == 1:
@@ -68,10 +61,14 @@ class Subspace:
     def _iterate_once(self, model: LocalModel, memory: PyTree) -> Proposal:
         """`memory` is the average gradient once noise dominates, and otherwise the last step."""
         averaged_steps = (model.noisy_steps - _PATIENCE).astype(model.value.dtype)
-        past = self.averaging * jnp.clip((averaged_steps - 1) / _RAMP_STEPS, 0, 1)
-        caution = model.caution
-        freshness = _BOLD_FRESHNESS + caution * (_CAUTIOUS_FRESHNESS - _BOLD_FRESHNESS)
-        stretch = _BOLD_STRETCH + caution * (_CAUTIOUS_STRETCH - _BOLD_STRETCH)
+
+        def between(bold: float, cautious: float) -> Array:
+            return bold + model.caution * (cautious - bold)
+
+        ramp = jnp.clip((averaged_steps - 1) / _RAMP_STEPS, 0, 1)
+        past = ramp * between(_BOLD_AVERAGING, _CAUTIOUS_AVERAGING)
+        freshness = between(_BOLD_FRESHNESS, _CAUTIOUS_FRESHNESS)
+        stretch = between(_BOLD_STRETCH, _CAUTIOUS_STRETCH)
         lag = trees.subtract(memory, model.gradient)
         target = trees.add_scaled(model.gradient, (1 - freshness) * past, lag)
         uphill = model.inverse(target) if model.inverse else target
