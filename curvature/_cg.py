@@ -47,7 +47,7 @@ class CGResult(NamedTuple):
         residual: b − Ax, as the recurrence has it. It differs from a fresh product by rounding.
         direction: The next search direction; at negative curvature, the one that showed it.
         iterates: With `keep_iterates`, iterates ⌈5·1.3ʲ⌉ and the last, stacked on a leading axis.
-        iterate_count: How many of `iterates` were reached. The last of those is `solution`.
+        iterate_count: How many of `iterates` were reached. The rest repeat the last, `solution`.
     """
 
     solution: PyTree
@@ -198,6 +198,13 @@ def conjugate_gradient(
         if rule.max_iterations > 0:
             end = lax.while_loop(lambda carry: carry.status == _RUNNING, iterate, end)
     solution = trees.scale(unit, end.solution)
+    last_slot = jnp.sum(milestones < end.iteration)
+
+    def repeat_last(kept: Array, last: Array) -> Array:
+        is_reached = jnp.arange(len(kept)) <= last_slot
+        return jnp.where(jnp.expand_dims(is_reached, range(1, kept.ndim)), kept, last[None])
+
+    iterates = trees.scale(unit, end.iterates)
     return CGResult(
         solution=solution,
         iterations=end.iteration,
@@ -205,8 +212,8 @@ def conjugate_gradient(
         status=jnp.where(trees.all_finite(solution), end.status, jnp.int32(Status.NON_FINITE)),
         residual=trees.scale(unit, end.residual),
         direction=trees.scale(unit, end.direction),
-        iterates=trees.scale(unit, end.iterates),
-        iterate_count=jnp.sum(milestones < end.iteration) + 1 if keep_iterates else None,
+        iterates=jax.tree.map(repeat_last, iterates, solution) if keep_iterates else None,
+        iterate_count=last_slot + 1 if keep_iterates else None,
     )
 
 

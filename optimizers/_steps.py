@@ -98,7 +98,13 @@ def cg_backtracking(
         moved = trees.add(params, checked_like("iterates[i]", step, params))
         return objective_fn(trees.cast_like(moved, params))
 
-    return _walk_back(iterates, jnp.asarray(counts.pop()), value_at)
+    # A solve that stopped early repeats its last iterate, and a tie would end the walk at once.
+    differs = sum(
+        jnp.any(leaf != leaf[-1:], tuple(range(1, leaf.ndim))).astype(jnp.int32)
+        for leaf in jax.tree.leaves(iterates)
+    )
+    last = jnp.max(jnp.where(differs > 0, jnp.arange(counts.pop()) + 1, 0))
+    return _walk_back(iterates, last + 1, value_at)
 
 
 def _walk_back(

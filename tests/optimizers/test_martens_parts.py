@@ -105,6 +105,17 @@ def test_backtracking_stops_at_the_first_local_minimum_from_the_end(values, chos
     assert tuple(map(float, walk_back(np.array(values, float)))) == (chosen, values[chosen])
 
 
+def test_backtracking_takes_the_iterates_of_a_solve_that_stopped_early():
+    values, b = jnp.arange(1.0, 7.0), jnp.ones(6)
+    solve = curvature.conjugate_gradient(lambda v: values * v, b, keep_iterates=True)
+    assert solve.iterate_count == 2 < len(solve.iterates)
+    for target in (solve.iterates[0], b / values):
+        step, _ = optimizers.cg_backtracking(
+            solve.iterates, lambda x, target=target: jnp.sum((x - target) ** 2), jnp.zeros(6)
+        )
+        assert_close(step, target, 1e-4)
+
+
 def test_martens_backtracks_and_then_starts_from_the_last_iterate_instead():
     # The last output is a penalty on long steps, which the model at zero does not see.
     scales, target, gain = np.sqrt(np.linspace(0.01, 1, 60)), np.ones(60), 0.0074
