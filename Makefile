@@ -5,13 +5,14 @@
 #   make lint                  run ruff and mypy
 #   make bench DATA=folder     race the peers; see benchmarks/README.md
 #   make docs                  build the manual into site/
+#   make dist                  build the wheel and the source distribution into dist/
 #
 # PYTHON=python3.13 chooses another interpreter.
 
 PYTHON ?= python3
 VENVS := .venvs/$(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 
-.PHONY: demo test lint bench docs
+.PHONY: demo test lint bench docs dist
 
 # LAPACK's threads would otherwise compete with XLA's.
 demo: $(VENVS)/examples/installed
@@ -39,6 +40,9 @@ endif
 docs: $(VENVS)/docs/installed
 	$(<D)/bin/mkdocs build --strict
 
+dist: $(VENVS)/dist/installed
+	$(<D)/bin/python -m build
+
 # An environment is named for its extra in pyproject.toml.
 $(VENVS)/%/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
@@ -48,4 +52,9 @@ $(VENVS)/%/installed: pyproject.toml
 $(VENVS)/kfac/installed: benchmarks/requirements-kfac.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --requirement $<
+	touch $@
+
+$(VENVS)/dist/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check build
 	touch $@
