@@ -24,7 +24,7 @@ class Finding:
     Attributes:
         kind: A string such as "wrong_derivative". `check` lists them all.
         message: What is wrong, where, and what to do.
-        paths: The leaves concerned, such as "params['encoder']['bias']".
+        paths: The leaves concerned, such as `params['encoder']['bias']`.
         examples: The indices of the examples concerned.
     """
 
