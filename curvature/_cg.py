@@ -11,8 +11,9 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from curvature import _trees as trees
+from curvature._linear_operator import is_flat
 from curvature._linearize import LinearMap
-from curvature._operator import Operator, is_flat, loops_for
+from curvature._operator import Operator, check_symmetric, loops_for
 from curvature._stopping import Progress, Residual, StoppingRule
 from curvature._trees import PyTree
 from curvature._validation import checked_like
@@ -109,7 +110,7 @@ def conjugate_gradient(
     unit = trees.magnitude(b)
     b = trees.scale(1 / unit, b)
     b_norm = jnp.sqrt(trees.dot(b, b))
-    milestones = jnp.array(_milestones(rule.max_iterations) if keep_iterates else [], jnp.int32)
+    keeper = _IterateKeeper(rule.max_iterations) if keep_iterates else None
 
     def multiply(vector: PyTree) -> PyTree:
         return checked_like("operator(v)", operator(vector), b, "b")
@@ -150,9 +151,7 @@ def conjugate_gradient(
         alignment = trees.dot(residual, direction)
         progress = measure(jnp.zeros_like(b_norm, jnp.int32), solution, residual)
         rule_state, status = judge(rule.init(progress), progress, alignment)
-        iterates = None
-        if keep_iterates:
-            iterates = jax.tree.map(lambda x: jnp.stack([x] * (len(milestones) + 1)), solution)
+        iterates = keeper and keeper.start(solution)
         return _Carry(
             progress.iteration, solution, residual, direction, alignment, status, rule_state,
             iterates,
@@ -183,11 +182,7 @@ def conjugate_gradient(
         iteration = carry.iteration + moves.astype(jnp.int32)
         progress = measure(iteration, solution, residual)
         rule_state, status = judge(carry.rule_state, progress, alignment)
-        iterates = carry.iterates
-        if keep_iterates:
-            # A slot is overwritten until its milestone passes, so the last iterate is always kept.
-            slot = jnp.sum(milestones < iteration)
-            iterates = jax.tree.map(lambda kept, x: kept.at[slot].set(x), iterates, solution)
+        iterates = keeper and keeper.add(carry.iterates, iteration, solution)
         status = jnp.where(moves, status, failure)
         return _Carry(
             iteration, solution, residual, direction, alignment, status, rule_state, iterates
@@ -198,13 +193,7 @@ def conjugate_gradient(
         if rule.max_iterations > 0:
             end = lax.while_loop(lambda carry: carry.status == _RUNNING, iterate, end)
     solution = trees.scale(unit, end.solution)
-    last_slot = jnp.sum(milestones < end.iteration)
-
-    def repeat_last(kept: Array, last: Array) -> Array:
-        is_reached = jnp.arange(len(kept)) <= last_slot
-        return jnp.where(jnp.expand_dims(is_reached, range(1, kept.ndim)), kept, last[None])
-
-    iterates = trees.scale(unit, end.iterates)
+    iterates, count = keeper.finish(end) if keeper else (None, None)
     return CGResult(
         solution=solution,
         iterations=end.iteration,
@@ -212,17 +201,42 @@ def conjugate_gradient(
         status=jnp.where(trees.all_finite(solution), end.status, jnp.int32(Status.NON_FINITE)),
         residual=trees.scale(unit, end.residual),
         direction=trees.scale(unit, end.direction),
-        iterates=jax.tree.map(repeat_last, iterates, solution) if keep_iterates else None,
-        iterate_count=last_slot + 1 if keep_iterates else None,
+        iterates=trees.scale(unit, iterates),
+        iterate_count=count,
     )
 
 
+class _IterateKeeper:
+    """Slots for the iterates that Martens (2010) backtracks over.
+
+    A slot is overwritten until its milestone has passed, so the last iterate is always kept.
+    """
+
+    def __init__(self, budget: int) -> None:
+        candidates = (math.ceil(5 * 1.3**power) for power in itertools.count())
+        milestones = itertools.takewhile(lambda iteration: iteration < budget, candidates)
+        self._milestones = jnp.array(list(milestones), jnp.int32)
+
+    def start(self, solution: PyTree) -> PyTree:
+        return jax.tree.map(lambda x: jnp.stack([x] * (len(self._milestones) + 1)), solution)
+
+    def add(self, iterates: PyTree, iteration: Array, solution: PyTree) -> PyTree:
+        slot = jnp.sum(self._milestones < iteration)
+        return jax.tree.map(lambda kept, x: kept.at[slot].set(x), iterates, solution)
+
+    def finish(self, end: _Carry) -> tuple[PyTree, Array]:
+        """Return the slots, with the last iterate in those not reached, and how many were."""
+        count = jnp.sum(self._milestones < end.iteration) + 1
+
+        def fill(kept: Array, last: Array) -> Array:
+            is_reached = jnp.arange(len(kept)) < count
+            return jnp.where(jnp.expand_dims(is_reached, range(1, kept.ndim)), kept, last[None])
+
+        return jax.tree.map(fill, end.iterates, end.solution), count
+
+
 def _check_arguments(operator: object, b: PyTree, preconditioner: object) -> None:
-    if not callable(operator):
-        raise TypeError(
-            f"operator is of type {type(operator).__name__}, which cannot be called. Pass an "
-            "Operator, or a function such as lambda v: matrix @ v."
-        )
+    check_symmetric(operator)
     if preconditioner is not None and not callable(preconditioner):
         raise TypeError(
             f"preconditioner is of type {type(preconditioner).__name__}, which cannot be called. "
@@ -242,9 +256,3 @@ def _first_that_holds(*cases: tuple[Array, Status]) -> Array:
     for condition, value in reversed(cases):
         status = jnp.where(condition, jnp.int32(value), status)
     return status
-
-
-def _milestones(budget: int) -> list[int]:
-    """Return the iterations that Martens (2010) keeps for backtracking, short of the last."""
-    candidates = (math.ceil(5 * 1.3**power) for power in itertools.count())
-    return list(itertools.takewhile(lambda iteration: iteration < budget, candidates))

@@ -1,6 +1,7 @@
 """Operators over more data than one batch can hold."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -89,6 +90,7 @@ class DatasetOperator(Operator):
     ) -> None:
         steps: dict[Hashable, Callable[..., _Sums]] = {}
         first_pass: list[_Sums] = []
+        lengths_seen: list[dict[str, int]] = []
 
         def add_batch(sums: _Sums, vector: PyTree, batch: PyTree, start: Array) -> _Sums:
             results = []
@@ -103,8 +105,12 @@ class DatasetOperator(Operator):
             product = trees.scale(weight, operator._apply(vector))
             # A batch that is all padding has the matrix 0 / 0.
             product = trees.select(weight == 0, trees.zeros_like(product), product)
-            if reduction == "sum" and not isinstance(results[0], tuple | list):
+            is_scalar = not isinstance(results[0], tuple | list)
+            if is_scalar and reduction == "sum":
                 weight = jnp.where(start == 0, weight, 0)
+            elif is_scalar:
+                lengths_seen.append(example_counts(batch))
+                _check_same_proportions(lengths_seen[0], lengths_seen[-1])
             added = trees.add(sums, _Sums(product, total, jnp.abs(total), weight))
             return trees.cast_like(added, sums)
 
@@ -150,6 +156,21 @@ def _refuse_tracers(*values: PyTree) -> None:
             "An operator over a Dataset reads its batches in Python, so it cannot be traced. Use "
             "it outside jit, vmap and grad, and give solvers the operator itself, not a function "
             "that calls it. For data that fits in memory, pass one batch and microbatch_size."
+        )
+
+
+def _check_same_proportions(first: dict[str, int], last: dict[str, int]) -> None:
+    """A mean has one weight, which suits all the leaves only if they grow together."""
+
+    def proportions(lengths: dict[str, int]) -> dict[str, int]:
+        return {name: n // math.gcd(*lengths.values()) for name, n in lengths.items()}
+
+    one, other = proportions(first), proportions(last)
+    if any(one[name] != other[name] for name in one.keys() & other.keys()):
+        raise ValueError(
+            f"One batch of the Dataset has leaves of the lengths {first}, and another {last}, so "
+            "it is not clear what their means should be weighted by. Move shared arrays into "
+            "context, or return (total, weight) from loss_fn, or give the likelihood weights=."
         )
 
 

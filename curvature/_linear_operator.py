@@ -57,8 +57,7 @@ class LinearOperator:
     def __init__(
         self, matvec: LinearMap, transposed_matvec: LinearMap, *, like: PyTree, result_like: PyTree
     ) -> None:
-        self.like = like
-        self.result_like = result_like
+        self.like, self.result_like = jax.tree.map(_as_array, (like, result_like))
         self._matvec = matvec
         self._transposed_matvec = transposed_matvec
 
@@ -81,7 +80,7 @@ class LinearOperator:
     def __matmul__(self, other: Any) -> Any:
         if not isinstance(other, LinearOperator):
             return self(other)
-        check_alike("A @ B", self.like, other.result_like)
+        _check_alike("A @ B", self.like, other.result_like)
         return LinearOperator(
             lambda v: self._apply_in_own_dtypes(other._apply(v)),
             lambda u: other.T._apply_in_own_dtypes(self.T._apply(u)),
@@ -137,7 +136,7 @@ class LinearOperator:
 
     def shifted(self, amount: ArrayLike) -> "LinearOperator":
         """Return A + amount·I for a square A. The amount may be negative."""
-        check_alike("A + amount·I", self.like, self.result_like)
+        _check_alike("A + amount·I", self.like, self.result_like)
         return self + amount * LinearOperator(_same, _same, like=self.like, result_like=self.like)
 
     def apply_many(self, vectors: PyTree, *, at_once: int = PRODUCTS_AT_ONCE) -> PyTree:
@@ -189,7 +188,7 @@ class LinearOperator:
 
     def _apply(self, vector: PyTree) -> PyTree:
         """Multiply a checked, widened pytree."""
-        return self._matvec(vector)
+        return checked_like("matvec(v)", self._matvec(vector), self.result_like, "result_like")
 
     def _apply_in_own_dtypes(self, vector: PyTree) -> PyTree:
         return self._apply(checked_like("v", vector, self.like))
@@ -241,11 +240,11 @@ def check_summable(left: LinearOperator, right: Any) -> None:
             f"An operator can be added only to another, not to {type(right).__name__}. For "
             "A + c·I use A.shifted(c), and wrap a function in Operator(fn, like=params)."
         )
-    check_alike("A + B", left.like, right.like)
-    check_alike("A + B", left.result_like, right.result_like)
+    _check_alike("A + B", left.like, right.like)
+    _check_alike("A + B", left.result_like, right.result_like)
 
 
-def check_alike(expression: str, left: PyTree, right: PyTree) -> None:
+def _check_alike(expression: str, left: PyTree, right: PyTree) -> None:
     if not _are_alike(left, right):
         raise ValueError(
             f"{expression} joins vectors of shapes {jax.tree.map(jnp.shape, left)} with vectors "
@@ -264,6 +263,10 @@ def _real_size(like: PyTree) -> int:
     return sum(
         trees.size(leaf) * (2 if trees.is_complex(leaf) else 1) for leaf in jax.tree.leaves(like)
     )
+
+
+def _as_array(leaf: Any) -> Array:
+    return jnp.zeros_like(leaf) if isinstance(leaf, jax.ShapeDtypeStruct) else jnp.asarray(leaf)
 
 
 def _same(vector: PyTree) -> PyTree:

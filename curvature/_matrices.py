@@ -11,13 +11,13 @@ from curvature import _trees as trees
 from curvature._convolutions import with_fast_convolutions
 from curvature._dataset import BatchTerms, Dataset, DatasetOperator
 from curvature._expansion import Expansion, gradient_of_total
+from curvature._fisher_losses import empirical_fisher_loss, exact_fisher_loss, sampled_fisher_loss
 from curvature._linearize import LinearMap, pullback
 from curvature._operator import Operator
-from curvature._outer_products import empirical_fisher_loss, sampled_fisher_loss
 from curvature._problem import AnchoredLoss, Problem, Reduction, anchored
 from curvature._split import AxisName, Part
 from curvature._trees import PyTree
-from curvature.likelihoods import Likelihood, _divergence_loss
+from curvature.likelihoods import FromKL, Likelihood
 
 
 def _on_user_form(matvec: LinearMap, like: PyTree) -> LinearMap:
@@ -82,6 +82,17 @@ class HessianOperator(Operator):
         return Expansion(self._problem)
 
 
+class _HessianOfFunction(HessianOperator):
+    """The model and the loss are one function here, so there is no Gauss-Newton part."""
+
+    def _expansion(self) -> Expansion:
+        raise TypeError(
+            "curvature.hessian cannot tell the model from the loss, so it has nothing to sample "
+            "or factor. Build the preconditioner from gauss_newton, or use Nystrom or none. In "
+            "hessian_free, pass curvature=optimizers.Hessian()."
+        )
+
+
 def _build(
     kind: type[GaussNewtonOperator | HessianOperator],
     forward_fn: Callable[..., PyTree],
@@ -93,8 +104,11 @@ def _build(
     reduction: Reduction,
     microbatch_size: int | None,
     axis_name: AxisName,
+    *,
+    rows_are_examples: bool = False,
 ) -> Operator:
     """Return the damped operator of a loss on one batch, or on a `Dataset`."""
+    is_dataset = isinstance(batch, Dataset)
 
     def on_batch(loss: AnchoredLoss, batch: PyTree) -> BatchTerms:
         problem = Problem(
@@ -108,13 +122,24 @@ def _build(
             axis_name=axis_name,
         )
         operator = kind(problem)
+        if rows_are_examples and (is_dataset or problem.split.is_divided):
+            _check_rows_are_examples(operator._expansion())
         return BatchTerms(operator, operator._total, operator._weight)
 
-    if not isinstance(batch, Dataset):
+    if not is_dataset:
         return on_batch(loss, batch).operator.damped(damping)
     if axis_name is not None:
         raise ValueError("A Dataset takes no axis_name. Let it yield sharded batches instead.")
     return DatasetOperator(batch, on_batch, loss, params, reduction).damped(damping)
+
+
+def _check_rows_are_examples(expansion: Expansion) -> None:
+    if any(axis not in (0, None) for axis in expansion.example_axes):
+        raise ValueError(
+            "forward_fn returned the examples on another axis than the leading one, as in a "
+            "time-major sequence, so the Fisher matrix would depend on how the batch is split. "
+            "Move them to the front with jnp.moveaxis."
+        )
 
 
 def hessian(
@@ -134,7 +159,7 @@ def hessian(
     gradients. The matrix may be indefinite. The options are those of `gauss_newton`.
     """
     options = batch, context, damping, reduction, microbatch_size, axis_name
-    return _build(HessianOperator, fn, lambda value, anchor, part: value, params, *options)
+    return _build(_HessianOfFunction, fn, lambda value, anchor, part: value, params, *options)
 
 
 def gauss_newton(
@@ -193,9 +218,10 @@ def fisher(
     (the sum with `reduction="sum"`) and the sum over the others. Costs, limits and options are
     those of `gauss_newton`.
     """
-    loss = _divergence_loss(likelihood, reduction)
+    loss = exact_fisher_loss(likelihood, reduction)
+    by_row = reduction == "mean" and not isinstance(likelihood, FromKL)
     options = batch, context, damping, reduction, microbatch_size, axis_name
-    return _build(GaussNewtonOperator, forward_fn, loss, params, *options)
+    return _build(GaussNewtonOperator, forward_fn, loss, params, *options, rows_are_examples=by_row)
 
 
 def sampled_fisher(
@@ -222,7 +248,7 @@ def sampled_fisher(
     """
     loss = sampled_fisher_loss(likelihood, key, num_samples, reduction)
     options = batch, context, damping, reduction, microbatch_size, axis_name
-    return _build(GaussNewtonOperator, forward_fn, loss, params, *options)
+    return _build(GaussNewtonOperator, forward_fn, loss, params, *options, rows_are_examples=True)
 
 
 def empirical_fisher(
@@ -246,4 +272,4 @@ def empirical_fisher(
     """
     loss = empirical_fisher_loss(anchored(loss_fn, context), reduction)
     options = batch, context, damping, reduction, microbatch_size, axis_name
-    return _build(GaussNewtonOperator, forward_fn, loss, params, *options)
+    return _build(GaussNewtonOperator, forward_fn, loss, params, *options, rows_are_examples=True)

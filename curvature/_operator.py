@@ -13,19 +13,12 @@ from jax.typing import ArrayLike
 
 from curvature import _trees as trees
 from curvature._expansion import Expansion
-from curvature._linear_operator import (
-    MAX_DENSE_SIZE,
-    PRODUCTS_AT_ONCE,
-    LinearOperator,
-    check_real_scalar,
-    check_summable,
-    is_flat,
-)
+from curvature._linear_operator import PRODUCTS_AT_ONCE as PRODUCTS_AT_ONCE
+from curvature._linear_operator import LinearOperator, check_real_scalar, check_summable
+from curvature._linear_operator import is_flat as is_flat
 from curvature._linearize import LinearMap
 from curvature._trees import PyTree
 from curvature._validation import check_nonnegative, checked_like
-
-__all__ = ["MAX_DENSE_SIZE", "PRODUCTS_AT_ONCE", "Operator", "as_symmetric", "is_flat", "loops_for"]
 
 
 class Operator(LinearOperator):
@@ -40,7 +33,6 @@ class Operator(LinearOperator):
     """
 
     def __init__(self, matvec: LinearMap, *, like: PyTree) -> None:
-        like = jax.tree.map(_as_array, like)
         super().__init__(matvec, matvec, like=like, result_like=like)
         self.shift = jax.tree.map(lambda _: 0.0, like)
         if isinstance(matvec, LinearOperator):
@@ -117,8 +109,8 @@ class Operator(LinearOperator):
         """Return the Gauss-Newton structure that preconditioners are built from."""
         raise TypeError(
             "This operator is known by its products alone, and has no model to sample. Use an "
-            "operator from gauss_newton, fisher or hessian on one batch, the Nystrom "
-            "preconditioner, or none."
+            "operator from gauss_newton or fisher on one batch, the Nystrom preconditioner, or "
+            "none."
         )
 
 
@@ -153,16 +145,25 @@ class _Combination(Operator):
         return self._terms[0][1]._expansion()
 
 
-def as_symmetric(operator: Operator | LinearMap, like: PyTree) -> Operator:
-    """Return what a user passed for a symmetric matrix as an `Operator`."""
-    _refuse_unsymmetric(operator)
-    if isinstance(operator, Operator):
-        return operator
+def check_symmetric(operator: Any) -> None:
+    """Refuse what cannot stand for a symmetric matrix. A plain function is taken on trust."""
+    if isinstance(operator, LinearOperator) and not isinstance(operator, Operator):
+        raise TypeError(
+            "operator is not known to be symmetric. If it is, pass Operator(operator, "
+            "like=operator.like); if not, use operator.as_scipy() with gmres, eigs or svds."
+        )
     if not callable(operator):
         raise TypeError(
             f"operator is of type {type(operator).__name__}, which cannot be called. Pass an "
             "Operator, or a function such as lambda v: matrix @ v."
         )
+
+
+def as_symmetric(operator: Operator | LinearMap, like: PyTree) -> Operator:
+    """Return what a user passed for a symmetric matrix as an `Operator`."""
+    check_symmetric(operator)
+    if isinstance(operator, Operator):
+        return operator
     if not jax.tree.leaves(like):
         raise ValueError(
             "operator is a plain function, whose shape is unknown. Pass like=, an array or a "
@@ -172,24 +173,9 @@ def as_symmetric(operator: Operator | LinearMap, like: PyTree) -> Operator:
 
 
 def loops_for(operator: Operator | LinearMap) -> contextlib.AbstractContextManager[Any]:
-    """Return the context for a symmetric solver: over a `Dataset`, JAX's loops run in Python."""
-    _refuse_unsymmetric(operator)
+    """Return the context for a solver: over a `Dataset`, JAX's loops run in Python."""
     is_streamed = isinstance(operator, Operator) and operator._is_streamed
     return jax.disable_jit() if is_streamed else contextlib.nullcontext()
-
-
-def _refuse_unsymmetric(operator: Any) -> None:
-    if isinstance(operator, LinearOperator) and not isinstance(operator, Operator):
-        raise TypeError(
-            "operator is not known to be symmetric. If it is, pass Operator(operator, "
-            "like=operator.like); if not, use operator.as_scipy() with gmres, eigs or svds."
-        )
-
-
-def _as_array(leaf: Any) -> Any:
-    if isinstance(leaf, jax.ShapeDtypeStruct):
-        return jnp.zeros_like(leaf)
-    return jnp.asarray(leaf)
 
 
 def _scaled_shift(factor: ArrayLike, operator: Operator) -> PyTree:

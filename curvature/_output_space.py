@@ -19,7 +19,7 @@ from curvature._trees import PyTree
 from curvature._validation import is_inexact
 
 
-class _OutputSpace:
+class _OutputVectors:
     """Vectors shaped as the outputs of the whole batch, of which each part sees its own rows."""
 
     def __init__(self, expansion: Expansion) -> None:
@@ -52,13 +52,15 @@ class _OutputSpace:
 
     def join(self, fn: Callable[[ExpandedPart], Outputs]) -> PyTree:
         """Return the vector of which `fn` gives each part's share."""
-        expansion, split = self._expansion, self._expansion.split
-        if split.is_divided:
-            leaves = split.concatenate(lambda part: fn(expansion.expand(part)))
-        else:
-            leaves = fn(expansion.expand(split.whole()))
+        expansion = self._expansion
+        leaves = expansion.split.concatenate(lambda part: fn(expansion.expand(part)))
         joined = jax.tree.unflatten(jax.tree.structure(self.like), sharding.replicated(leaves))
-        return trees.from_real(joined, self.like)
+        # On a named axis of one device, a scalar output comes back as a row.
+        return jax.tree.map(
+            lambda leaf, model: leaf.reshape(model.shape),
+            trees.from_real(joined, self.like),
+            self.like,
+        )
 
 
 class _Jacobian(LinearOperator):
@@ -107,7 +109,7 @@ def jacobian(
     )
     normal = GaussNewtonOperator(problem)
     expansion = normal._expansion()
-    space = _OutputSpace(expansion)
+    space = _OutputVectors(expansion)
 
     def push(vector: PyTree) -> PyTree:
         vector = problem.split.varying(trees.to_real(vector))
@@ -154,7 +156,7 @@ def output_hessian(
         axis_name=axis_name,
     )
     expansion = Expansion(problem)
-    space = _OutputSpace(expansion)
+    space = _OutputVectors(expansion)
 
     def matvec(vector: PyTree) -> PyTree:
         total = space.join(lambda piece: piece.loss_hessian(space.rows(vector, piece)))

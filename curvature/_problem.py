@@ -98,17 +98,15 @@ class Problem:
 
     def loss(self, outputs: PyTree, anchor: PyTree, part: Part) -> tuple[Array, Array]:
         """Return a part's (total, weight). The weights of a summed loss add up to one."""
-        result = self._loss(outputs, anchor, part)
-        if isinstance(result, tuple | list) and len(result) == 2:
-            total = trees.widen(_checked_scalar(result[0], "a total of "))
-            weight = _checked_scalar(result[1], "a weight of ")
-        elif self._reduction == "sum":
+        total, weight = checked_loss(self._loss(outputs, anchor, part))
+        total = trees.widen(total)
+        if weight is None and self._reduction == "sum":
             # Equal shares would add up to one only within rounding.
-            total, weight = trees.widen(_checked_scalar(result, "")), jnp.asarray(part.is_first)
-        else:
+            weight = jnp.asarray(part.is_first)
+        elif weight is None:
             counts = example_counts(outputs if part.batch is None else part.batch)
             count = max(counts.values(), default=1)
-            total, weight = count * trees.widen(_checked_scalar(result, "")), jnp.asarray(count)
+            total, weight = count * total, jnp.asarray(count)
         self.split.check_covers(total, self.params)
         return self.split.varying((total, weight.astype(total.dtype)))
 
@@ -140,6 +138,13 @@ def _check_needs_no_batch(forward_fn: Callable[..., PyTree], keywords: dict[str,
             "if it takes one. Flax's TrainState.apply_gradients forwards neither: call tx.update "
             "yourself."
         ) from error
+
+
+def checked_loss(result: Any) -> tuple[Array, Array | None]:
+    """Return what a loss returned as (total, weight), or as (loss, None) if it is one scalar."""
+    if isinstance(result, tuple | list) and len(result) == 2:
+        return _checked_scalar(result[0], "a total of "), _checked_scalar(result[1], "a weight of ")
+    return _checked_scalar(result, ""), None
 
 
 def _checked_scalar(value: Any, role: str) -> Array:

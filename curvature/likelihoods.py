@@ -11,17 +11,13 @@ counts with its largest weight, so masking gives what removing the padding would
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from curvature._problem import AnchoredLoss, Reduction
-from curvature._split import Part
 from curvature._trees import PyTree
-from curvature._validation import is_array
 
 __all__ = ["Bernoulli", "Categorical", "DiagonalGaussian", "FromKL", "Gaussian", "Likelihood"]
 
@@ -34,6 +30,13 @@ class Likelihood(abc.ABC):
     """The base of all likelihoods. For a family that is not here, use `FromKL`."""
 
     weights: Callable[[PyTree], ArrayLike] | None = None
+
+    def __post_init__(self) -> None:
+        if not (self.weights is None or callable(self.weights)):
+            raise TypeError(
+                "weights must be a function of the batch, so that it is split with it. Put the "
+                'mask in the batch, and pass weights=lambda batch: batch["mask"].'
+            )
 
     @abc.abstractmethod
     def _divergence(self, anchor: PyTree, outputs: PyTree) -> PyTree:
@@ -85,6 +88,7 @@ class Gaussian(Likelihood):
     variance: ArrayLike = 1.0
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         is_known = not isinstance(self.variance, jax.core.Tracer)
         with jax.ensure_compile_time_eval():
             if is_known and not jnp.all(jnp.asarray(self.variance) > 0):
@@ -139,14 +143,7 @@ class FromKL(Likelihood):
     kl_fn: Callable[[PyTree, PyTree], ArrayLike]
 
     def _divergence(self, anchor: PyTree, outputs: PyTree) -> PyTree:
-        divergence = self.kl_fn(anchor, outputs)
-        has_rows = any(is_array(leaf) and leaf.ndim > 1 for leaf in jax.tree.leaves(outputs))
-        if has_rows and jnp.ndim(divergence) == 0:
-            raise ValueError(
-                "kl_fn returned a scalar, which could be a sum or a mean. Return one divergence "
-                "for each example, along the leading axis."
-            )
-        return divergence
+        return self.kl_fn(anchor, outputs)
 
 
 def _with_a_class(logits: Array) -> Array:
@@ -158,56 +155,3 @@ def _with_a_class(logits: Array) -> Array:
 
 def _standard_normal(key: Array, like: Array) -> Array:
     return jax.random.normal(key, like.shape, like.dtype)
-
-
-def _check_likelihood(likelihood: Likelihood) -> None:
-    if not isinstance(likelihood, Likelihood):
-        raise TypeError(
-            f"likelihood is {likelihood!r}. Pass an instance from curvature.likelihoods, such as "
-            "Categorical(); for a loss function, use gauss_newton."
-        )
-
-
-def _divergence_loss(likelihood: Likelihood, reduction: Reduction) -> AnchoredLoss:
-    """Return the loss whose Gauss-Newton matrix is the likelihood's Fisher matrix."""
-    _check_likelihood(likelihood)
-
-    def loss(outputs: PyTree, anchor: PyTree, part: Part) -> Any:
-        terms = list(map(jnp.atleast_1d, jax.tree.leaves(likelihood._divergence(anchor, outputs))))
-        weights = _weights_of(likelihood, part, terms[0])
-        if weights is not None:
-            terms = [_aligned(weights, term) * term for term in terms]
-        return _reduce(terms, weights, reduction)
-
-    return loss
-
-
-def _weights_of(likelihood: Likelihood, part: Part, term: Array) -> Array | None:
-    if likelihood.weights is None:
-        return None
-    if part.batch is None:
-        raise ValueError("The likelihood's weights are a function of the batch. Pass batch=.")
-    return jnp.atleast_1d(jnp.asarray(likelihood.weights(part.batch), term.real.dtype))
-
-
-def _aligned(weights: Array, term: Array) -> Array:
-    aligned = jnp.expand_dims(weights, range(weights.ndim, term.ndim))
-    if aligned.ndim > term.ndim or any(
-        size not in (1, full) for size, full in zip(aligned.shape, term.shape, strict=True)
-    ):
-        raise ValueError(
-            f"weights returned shape {weights.shape}, but the likelihood's variables have "
-            f"shape {term.shape}. Return weights with their leading axes."
-        )
-    return aligned
-
-
-def _reduce(terms: list[Array], weights: Array | None, reduction: Reduction) -> Any:
-    """Reduce terms, which already include their weights, as a loss would."""
-    if weights is None and reduction == "mean":
-        return sum(term.sum() / len(term) for term in terms)
-    total = sum(term.sum() for term in terms)
-    if weights is None or reduction == "sum":
-        return total
-    per_example = weights.max(axis=tuple(range(1, weights.ndim)))
-    return total, jnp.broadcast_to(per_example, terms[0].shape[:1]).sum()

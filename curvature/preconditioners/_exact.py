@@ -8,10 +8,11 @@ import jax.scipy.linalg as linalg
 from jax import Array
 
 from curvature import _trees as trees
-from curvature._expansion import ExpandedPart
+from curvature._expansion import ExpandedPart, Expansion
+from curvature._linear_operator import MAX_DENSE_SIZE
 from curvature._linearize import LinearMap
 from curvature._matrices import GaussNewtonOperator
-from curvature._operator import MAX_DENSE_SIZE, Operator
+from curvature._operator import Operator
 from curvature._split import Part
 from curvature.preconditioners._jacobian import jacobian_of, output_shapes, weigh
 from curvature.preconditioners._protocol import Inverse, Stateless, on_vectors_of, shifts_of
@@ -65,8 +66,8 @@ class OutputSpace(Stateless):
 
     def inverse(self, state: None, operator: Operator) -> Inverse:
         expansion = operator._expansion()
-        problem, split = expansion.problem, expansion.split
-        rows = trees.size(output_shapes(problem)) * split.devices
+        problem = expansion.problem
+        rows = trees.size(output_shapes(problem)) * problem.split.devices
         _refuse_if_large("OutputSpace", rows, "outputs", trees.size(problem.params))
         # Scaling J's columns by the shift turns weight decay with a mask into one uniform λ.
         shifts = _flat_shift(operator)
@@ -74,24 +75,7 @@ class OutputSpace(Stateless):
         # Far smaller shifts would drown the other columns in rounding, and are left to CG.
         shifts = jnp.maximum(shifts, trees.epsilon(problem.params) ** 0.3 * shift)
         scales = jnp.where(shifts > 0, jnp.sqrt(shift / shifts), 1)
-
-        def scaled_jacobian(piece: ExpandedPart) -> Array:
-            return jacobian_of(expansion, piece) * scales[None, :]
-
-        def both_jacobians(part: Part) -> tuple[Array, Array]:
-            piece = expansion.expand(part)
-            jacobian = scaled_jacobian(piece)
-            return jacobian, weigh(expansion, piece, jacobian)
-
-        if split.is_divided:
-            jacobian, weighted = split.concatenate(both_jacobians)
-            kernel, project = weighted @ jacobian.T, lambda r: weighted @ r
-        else:
-            # With all of H at hand, it can be applied to the small matrix, and HJ is never formed.
-            piece = expansion.expand(split.whole())
-            jacobian = scaled_jacobian(piece)
-            kernel = weigh(expansion, piece, _times_own_transpose(jacobian))
-            project = lambda r: weigh(expansion, piece, jacobian @ r[:, None])[:, 0]  # noqa: E731
+        jacobian, kernel, project = _woodbury_terms(expansion, scales)
 
         # The identity subtracts nearly equal numbers, so λ must stay above the rounding of G.
         shift = jnp.maximum(shift, 16 * trees.epsilon(problem.params) * jnp.abs(jnp.trace(kernel)))
@@ -103,6 +87,25 @@ class OutputSpace(Stateless):
             return scales * (scaled - linalg.lu_solve(factors, project(scaled) / shift) @ jacobian)
 
         return _inverse(operator, solve)
+
+
+def _woodbury_terms(expansion: Expansion, scales: Array) -> tuple[Array, Array, LinearMap]:
+    """Return J with its columns scaled, HJJᵀ, and the map r ↦ HJr."""
+    split = expansion.split
+    if not split.is_divided:
+        # With all of H at hand, it is applied to the symmetric JJᵀ, and HJ is never formed.
+        piece = expansion.expand(split.whole())
+        jacobian = jacobian_of(expansion, piece) * scales[None, :]
+        kernel = weigh(expansion, piece, _times_own_transpose(jacobian))
+        return jacobian, kernel, lambda r: weigh(expansion, piece, jacobian @ r[:, None])[:, 0]
+
+    def both_jacobians(part: Part) -> tuple[Array, Array]:
+        piece = expansion.expand(part)
+        jacobian = jacobian_of(expansion, piece) * scales[None, :]
+        return jacobian, weigh(expansion, piece, jacobian)
+
+    jacobian, weighted = split.concatenate(both_jacobians)
+    return jacobian, weighted @ jacobian.T, lambda r: weighted @ r
 
 
 def _times_own_transpose(matrix: Array) -> Array:

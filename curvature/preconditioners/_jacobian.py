@@ -9,8 +9,8 @@ from jax import Array, lax
 from curvature import _sharding as sharding
 from curvature import _trees as trees
 from curvature._expansion import ExpandedPart, Expansion
+from curvature._linear_operator import PRODUCTS_AT_ONCE
 from curvature._linearize import LinearMap, pullback
-from curvature._operator import PRODUCTS_AT_ONCE
 from curvature._problem import Outputs, Problem
 from curvature._split import example_counts, has_examples
 from curvature._trees import PyTree

@@ -57,6 +57,23 @@ def test_the_product_is_that_of_all_examples_together(matrix_fn, functions, opti
     assert_close(product(Dataset(BATCHES)), jax.jit(product)(WHOLE))
 
 
+def test_groups_of_examples_are_accepted_only_in_constant_proportions():
+    inside, edge = normal(0, 6), normal(1, 3)
+
+    def product(inside_cut, edge_cut):
+        batches = zip(np.split(inside, [inside_cut]), np.split(edge, [edge_cut]), strict=True)
+        return curvature.hvp(
+            lambda w, batch: sum(jnp.mean((w * x) ** 2) for x in batch) / 2,
+            1.0,
+            1.0,
+            batch=Dataset(list(batches)),
+        )
+
+    assert_close(product(2, 1), np.mean(inside**2) + np.mean(edge**2))
+    with pytest.raises(ValueError, match="what their means should be weighted by"):
+        product(5, 1)
+
+
 def test_the_model_is_traced_once_for_each_shape_of_batch():
     shapes = []
 

@@ -183,3 +183,37 @@ def test_a_family_given_by_its_divergence_cannot_be_sampled():
 def test_the_empirical_fisher_refuses_an_output_that_the_examples_share():
     with pytest.raises(ValueError, match=r"leading axis of every output.*\(3,\)"):
         dense(curvature.empirical_fisher, lambda p, b: p["b"], lambda b, _: b.sum())
+
+
+@pytest.mark.parametrize(
+    ("matrix_fn", "second", "options"),
+    [
+        (curvature.fisher, likelihoods.Categorical(), {"microbatch_size": 2}),
+        (curvature.sampled_fisher, likelihoods.Gaussian(), {"microbatch_size": 2, "key": KEY}),
+        # Each part has as many examples as positions, so its shapes alone give nothing away.
+        (curvature.empirical_fisher, lambda f, _: jnp.mean(f**2), {"microbatch_size": POSITIONS}),
+        (curvature.fisher, likelihoods.Categorical(), {"batch": curvature.Dataset([BATCH])}),
+    ],
+    ids=["exact", "sampled", "empirical", "dataset"],
+)
+def test_time_major_outputs_are_refused_where_the_split_would_matter(matrix_fn, second, options):
+    def time_major(params, batch):
+        return forward(params, batch).swapaxes(0, 1)
+
+    options = {"batch": {"x": normal(4, 2 * POSITIONS, POSITIONS, 2)}} | options
+    with pytest.raises(ValueError, match="Move them to the front"):
+        matrix_fn(time_major, second, PARAMS, **options) @ PARAMS
+
+
+def test_a_divergence_that_is_summed_over_a_vector_of_examples_is_refused():
+    likelihood = likelihoods.FromKL(lambda p, q: jnp.sum((p - q) ** 2) / 2)
+    with pytest.raises(ValueError, match="one divergence for each example"):
+        dense(curvature.fisher, lambda p, b: forward(p, b)[:, 0, 0], likelihood)
+    # Without a batch, the vector is one distribution's.
+    assert_close(dense(curvature.fisher, lambda p: p, likelihood, np.ones(3), None), np.eye(3))
+
+
+@pytest.mark.parametrize("family", [likelihoods.Categorical, likelihoods.Gaussian])
+def test_weights_that_are_not_a_function_of_the_batch_are_refused(family):
+    with pytest.raises(TypeError, match="function of the batch"):
+        family(weights=BATCH["mask"])

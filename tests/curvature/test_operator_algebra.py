@@ -7,7 +7,7 @@ import pytest
 import scipy.sparse.linalg
 
 import curvature
-from curvature import Operator
+from curvature import LinearOperator, Operator
 from curvature._closures import with_arrays_exposed
 from tests import oracles, parallel, tiny_models
 from tests.oracles import assert_close, flat, normal, shaped_as
@@ -81,6 +81,19 @@ def test_a_complex_jacobian_acts_on_real_and_imaginary_parts_and_leaves_integers
     pushed, pulled = jax.jit(products)(z, u)
     assert pushed[1] is None
     assert_close((pushed, pulled), (2 * z * z, np.conj(2 * z) * u))
+
+
+def test_on_an_axis_of_one_device_output_vectors_are_replicated_and_keep_their_shapes():
+    def push(x):
+        J = curvature.jacobian(lambda w, x: (w * x, w**2), 3.0, batch=x, axis_name="data")
+        return J @ 1.0
+
+    mesh = jax.sharding.Mesh(jax.devices()[:1], "data")
+    rows, scalar = jax.jit(
+        jax.shard_map(push, mesh=mesh, in_specs=jax.P("data"), out_specs=jax.P())
+    )(np.arange(4.0))
+    assert scalar.shape == ()
+    assert_close((rows, scalar), (np.arange(4.0), 6.0))
 
 
 def test_a_shared_output_is_refused_when_the_batch_is_split():
@@ -190,6 +203,8 @@ def test_weights_and_data_stay_out_of_the_compiled_program(microbatch_size):
 
 
 SQUARE = np.eye(2)
+SHAPES = dict(like=np.ones(2), result_like=np.ones(2))
+KEY = jax.random.key(0)
 
 
 @pytest.mark.parametrize(
@@ -207,6 +222,8 @@ SQUARE = np.eye(2)
         (lambda A: curvature.inverse(SQUARE), TypeError, "cannot be called"),
         (lambda A: Operator(jnp.sum, like=np.ones(2)) @ np.ones(2), ValueError, "operator.v."),
         (lambda A: Operator(A, like=np.ones(20_000)).to_dense(), ValueError, "limited to"),
+        (lambda A: LinearOperator(jnp.sum, A, **SHAPES) @ np.ones(2), ValueError, "result_like"),
+        (lambda A: curvature.hessian(jnp.square, 1.0).sample(KEY), TypeError, "nothing to sample"),
     ],
 )
 def test_a_mistake_with_an_operator_names_the_remedy(mistake, error, words):

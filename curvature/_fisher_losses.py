@@ -1,7 +1,8 @@
-"""Losses whose Gauss-Newton matrices are the sampled and the empirical Fisher matrix.
+"""Losses whose Gauss-Newton matrices are the three Fisher matrices.
 
-Both matrices are sums of Jᵀs·sᵀJ, with one vector s in output space for each example. That is the
-Gauss-Newton matrix of sᵀf + ½(sᵀ(f − anchor))², so they split and precondition as any other does.
+They therefore split and precondition as any other loss does. For the exact matrix the loss is the
+divergence from the anchor. The sampled and the empirical matrix are sums of Jᵀs·sᵀJ, with one
+vector s in output space for each example, and their loss is sᵀf + ½(sᵀ(f − anchor))².
 """
 
 import itertools
@@ -14,11 +15,28 @@ from jax import Array
 
 from curvature import _sharding as sharding
 from curvature._probes import row_keys
-from curvature._problem import AnchoredLoss, Reduction, _checked_scalar
+from curvature._problem import AnchoredLoss, Reduction, checked_loss
 from curvature._split import Part, example_counts, has_examples
 from curvature._trees import PyTree
-from curvature._validation import checked_count, is_inexact
-from curvature.likelihoods import Likelihood, _aligned, _check_likelihood, _reduce, _weights_of
+from curvature._validation import checked_count, is_array, is_inexact
+from curvature.likelihoods import FromKL, Likelihood
+
+
+def exact_fisher_loss(likelihood: Likelihood, reduction: Reduction) -> AnchoredLoss:
+    """Take the likelihood's divergence."""
+    _check_likelihood(likelihood)
+
+    def loss(outputs: PyTree, anchor: PyTree, part: Part) -> Any:
+        terms = jax.tree.leaves(likelihood._divergence(anchor, outputs))
+        if isinstance(likelihood, FromKL):
+            _check_not_reduced(terms, outputs, part)
+        terms = list(map(jnp.atleast_1d, terms))
+        weights = _weights_of(likelihood, part, terms[0])
+        if weights is not None:
+            terms = [_aligned(weights, term) * term for term in terms]
+        return _reduce(terms, weights, reduction)
+
+    return loss
 
 
 def sampled_fisher_loss(
@@ -56,18 +74,14 @@ def empirical_fisher_loss(loss: AnchoredLoss, reduction: Reduction) -> AnchoredL
     """Take for s the gradient of the example's own loss."""
 
     def surrogate(outputs: PyTree, anchor: PyTree, part: Part) -> Any:
-        def total_and_weight(point: PyTree) -> tuple[Array, Any]:
-            result = loss(point, anchor, part)
-            is_pair = isinstance(result, tuple | list) and len(result) == 2
-            total, weight = result if is_pair else (result, None)
-            return _checked_scalar(total, "a total of " if is_pair else ""), weight
-
         def floats(tree: PyTree) -> list[Array]:
             pairs = zip(jax.tree.leaves(tree), jax.tree.leaves(anchor), strict=True)
             return [leaf for leaf, model in pairs if is_inexact(model)]
 
         _check_examples_lead(floats(anchor), part.batch)
-        gradient, weight = jax.grad(total_and_weight, has_aux=True, allow_int=True)(anchor)
+        gradient, weight = jax.grad(
+            lambda point: checked_loss(loss(point, anchor, part)), has_aux=True, allow_int=True
+        )(anchor)
         scores = floats(gradient)
         if weight is not None:
             # An example of weight w has the gradient w·g, and adds w·ggᵀ.
@@ -98,16 +112,6 @@ def _terms(scores: list[Array], outputs: list[Array], anchors: list[Array]) -> l
     return [new + (new - old) ** 2 / 2 for new, old in pairs]
 
 
-def _check_examples_lead(outputs: list[Array], batch: PyTree) -> None:
-    lengths = set(example_counts(batch).values())
-    for output in outputs:
-        if output.ndim == 0 or (lengths and len(output) not in lengths):
-            raise ValueError(
-                "empirical_fisher needs the examples on the leading axis of every output, but "
-                f"forward_fn returned shape {output.shape}. Reshape it, or broadcast it to them."
-            )
-
-
 def _weights_by_example(loss: AnchoredLoss, anchor: PyTree, part: Part) -> Array:
     leaves, structure = jax.tree.flatten((anchor, part.batch))
     split = {index: leaf for index, leaf in enumerate(leaves) if has_examples(leaf)}
@@ -124,3 +128,63 @@ def _weights_by_example(loss: AnchoredLoss, anchor: PyTree, part: Part) -> Array
         return jnp.asarray(loss(outputs, outputs, part._replace(batch=batch))[1])
 
     return jax.vmap(weight_of)(split)
+
+
+def _weights_of(likelihood: Likelihood, part: Part, term: Array) -> Array | None:
+    if likelihood.weights is None:
+        return None
+    if part.batch is None:
+        raise ValueError("The likelihood's weights are a function of the batch. Pass batch=.")
+    return jnp.atleast_1d(jnp.asarray(likelihood.weights(part.batch), term.real.dtype))
+
+
+def _aligned(weights: Array, term: Array) -> Array:
+    aligned = jnp.expand_dims(weights, range(weights.ndim, term.ndim))
+    if aligned.ndim > term.ndim or any(
+        size not in (1, full) for size, full in zip(aligned.shape, term.shape, strict=True)
+    ):
+        raise ValueError(
+            f"weights returned shape {weights.shape}, but the likelihood's variables have "
+            f"shape {term.shape}. Return weights with their leading axes."
+        )
+    return aligned
+
+
+def _reduce(terms: list[Array], weights: Array | None, reduction: Reduction) -> Any:
+    """Reduce terms, which already include their weights, as a loss would."""
+    if weights is None and reduction == "mean":
+        return sum(term.sum() / len(term) for term in terms)
+    total = sum(term.sum() for term in terms)
+    if weights is None or reduction == "sum":
+        return total
+    per_example = weights.max(axis=tuple(range(1, weights.ndim)))
+    return total, jnp.broadcast_to(per_example, terms[0].shape[:1]).sum()
+
+
+def _check_likelihood(likelihood: Likelihood) -> None:
+    if not isinstance(likelihood, Likelihood):
+        raise TypeError(
+            f"likelihood is {likelihood!r}. Pass an instance from curvature.likelihoods, such as "
+            "Categorical(); for a loss function, use gauss_newton."
+        )
+
+
+def _check_examples_lead(outputs: list[Array], batch: PyTree) -> None:
+    lengths = set(example_counts(batch).values())
+    for output in outputs:
+        if output.ndim == 0 or (lengths and len(output) not in lengths):
+            raise ValueError(
+                "empirical_fisher needs the examples on the leading axis of every output, but "
+                f"forward_fn returned shape {output.shape}. Reshape it, or broadcast it to them."
+            )
+
+
+def _check_not_reduced(divergences: list[Array], outputs: PyTree, part: Part) -> None:
+    # Without a batch, a vector can be the parameters of a single distribution.
+    least_rank = 2 if part.batch is None else 1
+    has_rows = any(is_array(leaf) and leaf.ndim >= least_rank for leaf in jax.tree.leaves(outputs))
+    if has_rows and any(jnp.ndim(divergence) == 0 for divergence in divergences):
+        raise ValueError(
+            "kl_fn returned a scalar, which could be a sum or a mean. Return one divergence for "
+            "each example, along the leading axis."
+        )
