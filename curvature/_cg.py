@@ -45,7 +45,8 @@ class CGResult(NamedTuple):
         iterations: The number of steps taken.
         residual_norm: The norm of `residual`.
         status: A `Status`.
-        residual: b − Ax, as the recurrence has it. It differs from a fresh product by rounding.
+        residual: b − Ax, as the recurrence has it. A fresh product differs by the rounding of Ax,
+            about ε·‖A‖·‖x‖, which for an ill-conditioned A can be far above rtol·‖b‖.
         direction: The next search direction; at negative curvature, the one that showed it.
         iterates: With `keep_iterates`, iterates ⌈5·1.3ʲ⌉ and the last, stacked on a leading axis.
         iterate_count: How many of `iterates` were reached. The rest repeat the last, `solution`.
@@ -88,7 +89,7 @@ def conjugate_gradient(
 
     An iteration costs one product and one use of the preconditioner; a warm start costs one more
     product. Numerical trouble never raises: check `status`. Half-precision input is solved, and
-    returned, in float32. The loop has no reverse-mode derivative.
+    returned, in float32. The loop has no reverse-mode derivative: for that, use `inverse`.
 
     Args:
         operator: An `Operator`, or a function v ↦ Av.
@@ -100,6 +101,16 @@ def conjugate_gradient(
         rtol: Stop when ‖b − Ax‖ ≤ rtol·‖b‖.
         stopping_rule: Replaces `max_iterations` and `rtol`; for example `RelativeProgress()`.
         keep_iterates: Keep a number of iterates that is logarithmic in the budget.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import curvature
+        >>> A = jnp.array([[2.0, 1.0], [1.0, 3.0]])
+        >>> result = curvature.conjugate_gradient(lambda v: A @ v, jnp.array([4.0, 7.0]))
+        >>> print(result.solution.round(4), result.iterations)
+        [1. 2.] 2
+        >>> curvature.Status(int(result.status)).name
+        'CONVERGED'
     """
     _check_arguments(operator, b, preconditioner)
     rule = stopping_rule or Residual(rtol=rtol, max_iterations=max_iterations)

@@ -28,13 +28,21 @@ class Dataset:
 
     The operator is that of all the examples together. Each product reads every batch and
     linearizes it again, with one compilation for each shape of batch. It runs in Python, so it
-    cannot be used under `jit`, `vmap` or `grad`.
+    cannot be used under `jit`, `vmap` or `grad`. If the loss is a mean, a batch's leaves must keep
+    the proportions of their lengths; otherwise return (total, weight).
 
     Attributes:
         batches: Anything that yields the same examples each time that it is iterated, such as a
             list or a data loader. Shuffling is fine, except for `sampled_fisher` and for models
             that couple examples.
         progress: Whether to show a bar during each pass. It needs tqdm.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import curvature
+        >>> data = curvature.Dataset([jnp.array([1.0, 2.0]), jnp.array([6.0])])
+        >>> print(curvature.hvp(lambda w, x: jnp.mean(x) * w**2 / 2, 1.0, 1.0, batch=data))
+        3.0
     """
 
     batches: Iterable[PyTree]

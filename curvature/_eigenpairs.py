@@ -61,7 +61,8 @@ def eigenpairs(
 
     Well separated eigenvalues take a few dozen products. The low end of a network's spectrum is
     crowded, and can take thousands: check `converged`. The search holds about 1.5·`basis_size` + k
-    flat vectors. Simple eigenvalues have a first derivative; the vectors count as constants.
+    flat vectors. The vectors count as constants under `grad`, which is right for the first
+    derivative of a simple eigenvalue, and for nothing else.
 
     Args:
         operator: An `Operator`, or a function v ↦ Av.
@@ -74,6 +75,15 @@ def eigenpairs(
         max_products: The budget of the search. The residuals take k more products.
         basis_size: The most Lanczos vectors that are held, at least k + 2. The default is
             2k + 12. Fewer save memory and cost products.
+
+    Examples:
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> import curvature
+        >>> d = jnp.array([1.0, 5.0, -7.0, 5.0, 2.0])
+        >>> pairs = curvature.eigenpairs(lambda v: d * v, k=3, key=jax.random.key(0), like=d)
+        >>> print(pairs.values.round(3), pairs.converged.all())
+        [5. 5. 2.] True
     """
     matrix = as_symmetric(operator, like)
     size, k = matrix.shape[0], checked_count("k", k)

@@ -24,7 +24,12 @@ _MAX_ORTHOGONAL_ENTRIES = 2**22
 
 
 class Estimate(NamedTuple):
-    """A mean over random probes. Two times in three, the truth is within one standard error."""
+    """A mean over random probes.
+
+    Attributes:
+        value: The mean.
+        standard_error: Its standard deviation. Two times in three, the truth is this close.
+    """
 
     value: PyTree
     standard_error: PyTree
@@ -88,6 +93,15 @@ def trace(
 
     Each sample costs one product, and has the variance 2·Σ Aᵢⱼ² over the entries off the diagonal.
     A plain function v ↦ Av needs `like`, a pytree shaped as its vectors.
+
+    Examples:
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> import curvature
+        >>> A = jnp.eye(100) + 0.01  # its trace is 101
+        >>> estimate = curvature.trace(lambda v: A @ v, key=jax.random.key(0), like=A[0])
+        >>> print(round(float(estimate.value)), estimate.standard_error < 0.3)
+        101 True
     """
     matrix = as_symmetric(operator, like)
     # Unlike matfree's inner product, a sum stays accurate over millions of float32 terms.
@@ -124,6 +138,15 @@ def log_determinant(
     of that bias, from how far the last quarter of the steps moved the value. A matrix that is not
     found to be positive definite, beyond rounding, gives NaN: add damping. A plain function
     v ↦ Av needs `like`. There is no derivative.
+
+    Examples:
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> import curvature
+        >>> d = jnp.exp(jnp.array([1.0, 2.0, 3.0]))
+        >>> estimate = curvature.log_determinant(lambda v: d * v, key=jax.random.key(0), like=d)
+        >>> print(f"{estimate.value:.3f}")
+        6.000
     """
     matrix = as_symmetric(operator, like)
     size, epsilon = matrix.shape[0], trees.epsilon(matrix.like)

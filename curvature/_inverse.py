@@ -33,6 +33,14 @@ def inverse(
         preconditioner: A positive definite function r ↦ M⁻¹r with M ≈ A, on pytrees.
         max_iterations: The budget of each solve.
         rtol: A solve has converged when ‖b − Ax‖ ≤ rtol·‖b‖.
+
+    Examples:
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> import curvature
+        >>> solve = lambda a: curvature.inverse(lambda v: a * v, like=1.0) @ jnp.array(1.0)
+        >>> print(*jax.jit(jax.value_and_grad(solve))(2.0))  # 1/a and −1/a²
+        0.5 -0.25
     """
     matrix = as_symmetric(operator, like)
     rule = Residual(rtol=rtol, max_iterations=max_iterations)

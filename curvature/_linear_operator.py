@@ -44,6 +44,8 @@ class LinearOperator:
     `ravel_pytree` order. A complex leaf counts as a pair of real ones. `A.T`, `A @ B`, `A + B`,
     `A - B` and `c * A` are operators too, whose product costs one product of each operand.
 
+    The two functions are v ↦ Av and u ↦ Aᵀu, on pytrees. For a complex A the second is u ↦ Aᴴu.
+
     Attributes:
         like: A pytree with the shapes and dtypes of the vectors.
         result_like: The same for the products.

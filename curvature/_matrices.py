@@ -157,6 +157,14 @@ def hessian(
 
     `fn(params, batch)` returns a scalar or the pair (total, weight). A product costs about two
     gradients. The matrix may be indefinite. The options are those of `gauss_newton`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import curvature
+        >>> H = curvature.hessian(lambda p: p["a"] ** 2 * p["b"], {"a": 1.0, "b": 3.0})
+        >>> print(H.to_dense())
+        [[6. 2.]
+         [2. 0.]]
     """
     options = batch, context, damping, reduction, microbatch_size, axis_name
     return _build(_HessianOfFunction, fn, lambda value, anchor, part: value, params, *options)
@@ -179,7 +187,8 @@ def gauss_newton(
     J is the Jacobian of the outputs, and H the Hessian of the loss with respect to them. The model
     runs once, here. A product then costs one tangent and one cotangent pass, about 4/3 of a
     gradient. The matrix is positive semidefinite if the loss is convex in the outputs. A model
-    that differentiates through `lax.while_loop` has no product.
+    that differentiates through `lax.while_loop` has no product. The passes run in the precision of
+    the parameters, so with float16 keep the entries of v near 1.
 
     Args:
         forward_fn: `(params, batch) -> outputs`, any pytree.
@@ -195,6 +204,19 @@ def gauss_newton(
         microbatch_size: The most examples that the model sees at once. Every product then repeats
             the forward pass, in memory that does not grow with the batch.
         axis_name: The `pmap`, `shard_map` or `vmap` axis, or axes, over which the batch is split.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import curvature
+        >>> forward_fn = lambda weights, batch: batch["x"] @ weights
+        >>> loss_fn = lambda outputs, batch: jnp.mean((outputs - batch["y"]) ** 2)
+        >>> batch = {"x": jnp.array([[1.0, 0.0], [1.0, 2.0]]), "y": jnp.ones(2)}
+        >>> G = curvature.gauss_newton(forward_fn, loss_fn, jnp.zeros(2), batch=batch)
+        >>> print(G.to_dense())  # 2xᵀx over the 2 examples
+        [[2. 2.]
+         [2. 4.]]
+        >>> print(G.damped(0.5) @ jnp.ones(2))
+        [4.5 6.5]
     """
     options = batch, context, damping, reduction, microbatch_size, axis_name
     return _build(GaussNewtonOperator, forward_fn, anchored(loss_fn, context), params, *options)
@@ -215,8 +237,16 @@ def fisher(
     """Return the operator v ↦ (JᵀFJ + damping·I)v, where F is the likelihood's Fisher matrix.
 
     The expectation over targets is exact, so none are needed. F is the mean over the leading axis
-    (the sum with `reduction="sum"`) and the sum over the others. Costs, limits and options are
-    those of `gauss_newton`.
+    (the sum with `reduction="sum"`) and the sum over the others, so to split the batch, the
+    outputs need the examples on that axis. Costs, limits and options are those of `gauss_newton`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import curvature
+        >>> classes = curvature.likelihoods.Categorical()
+        >>> print(curvature.fisher(lambda logits: logits, classes, jnp.zeros(2)).to_dense())
+        [[ 0.25 -0.25]
+         [-0.25  0.25]]
     """
     loss = exact_fisher_loss(likelihood, reduction)
     by_row = reduction == "mean" and not isinstance(likelihood, FromKL)
@@ -269,6 +299,14 @@ def empirical_fisher(
     `reduction="sum"`; for a `(total, weight)` loss, each example counts with its weight. No
     per-example gradient is ever formed, and a product costs what `gauss_newton`'s does. Every
     output needs the examples on its leading axis. The options are those of `gauss_newton`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import curvature
+        >>> x = jnp.array([1.0, 3.0])  # also the gradients of the two examples
+        >>> E = curvature.empirical_fisher(jnp.multiply, lambda f, x: f.mean(), 0.0, batch=x)
+        >>> print(E.to_dense())
+        [[5.]]
     """
     loss = empirical_fisher_loss(anchored(loss_fn, context), reduction)
     options = batch, context, damping, reduction, microbatch_size, axis_name

@@ -25,11 +25,19 @@ class Operator(LinearOperator):
     """A symmetric `LinearOperator`, plus a diagonal `shift` from damping.
 
     `Operator(fn, like=params)` wraps a function v ↦ Av, which the caller knows to be symmetric.
-    Sums, scalings and shifts of operators are operators.
+    Sums, scalings and shifts of `Operator`s are `Operator`s; `A @ B` is not.
 
     Attributes:
         like: A pytree with the shapes and dtypes of the vectors.
         shift: What damping and weight decay add to the diagonal, as one scalar for each leaf.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import curvature
+        >>> A = curvature.Operator(lambda v: v[::-1], like=jnp.zeros(2))
+        >>> print((3 * A).shifted(1.0).to_dense())
+        [[1. 3.]
+         [3. 1.]]
     """
 
     def __init__(self, matvec: LinearMap, *, like: PyTree) -> None:
@@ -64,7 +72,7 @@ class Operator(LinearOperator):
         return self.shifted(damping)
 
     def gram(self, vectors: Sequence[PyTree]) -> Array:
-        """Return the small matrix VᵀAV of a few vectors.
+        """Return the small matrix VᵀAV of a list of a few pytrees.
 
         Gauss-Newton and Fisher operators spend a tangent pass on each vector, others a product.
         """
@@ -76,8 +84,9 @@ class Operator(LinearOperator):
         """Return a random vector whose covariance approximates the matrix without its shift.
 
         It costs one cotangent pass. The covariance is exact if the loss treats each output alone;
-        otherwise the loss's Hessian is replaced by an estimate of its diagonal. A Hessian
-        operator samples its Gauss-Newton part.
+        otherwise the loss's Hessian is replaced by an estimate of its diagonal. Gauss-Newton and
+        Fisher operators on one batch can be sampled, and so can their sums, in which a negative
+        factor counts as positive. `optimizers.Hessian` samples its Gauss-Newton part.
         """
         return trees.from_real(self._expansion().sample(key), self.like)
 

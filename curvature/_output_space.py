@@ -95,6 +95,17 @@ def jacobian(
     symmetric `Operator`s, with no division by the number of examples. However the batch is split,
     a vector in output space covers all of it, on every device. The options are those of
     `gauss_newton`, but `batch` cannot be a `Dataset`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import curvature
+        >>> J = curvature.jacobian(lambda p: jnp.stack([p[0] * p[1], p[1]]), jnp.array([2.0, 3.0]))
+        >>> print(J.to_dense())
+        [[3. 2.]
+         [0. 1.]]
+        >>> print((J @ J.T).to_dense())
+        [[13.  2.]
+         [ 2.  1.]]
     """
     _refuse_dataset(batch)
     problem = Problem(

@@ -28,6 +28,13 @@ def hvp(
 
     `v` is a pytree like `params`, or one flat vector in `ravel_pytree` order, and the result has
     the same form. See `hessian` for the other arguments and the limits.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import curvature
+        >>> x = jnp.array([1.0, 2.0])
+        >>> print(curvature.hvp(lambda x: jnp.sum(x**3), x, jnp.ones(2)))  # diag(6x)·v
+        [ 6. 12.]
     """
     return hessian(
         fn,
@@ -58,6 +65,14 @@ def gvp(
 
     `v` is a pytree like `params`, or one flat vector in `ravel_pytree` order, and the result has
     the same form. See `gauss_newton` for the other arguments and the limits.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import curvature
+        >>> x = jnp.array([1.0, 2.0])
+        >>> loss_fn = lambda outputs: jnp.sum(outputs**2) / 2
+        >>> print(curvature.gvp(jnp.square, loss_fn, x, jnp.ones(2)))  # J = diag(2x) and H = I
+        [ 4. 16.]
     """
     return gauss_newton(
         forward_fn,
@@ -89,6 +104,14 @@ def fvp(
 
     `v` is a pytree like `params`, or one flat vector in `ravel_pytree` order, and the result has
     the same form. See `fisher` for the other arguments and the limits.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import curvature
+        >>> logits_fn = lambda weights, x: x @ weights
+        >>> coin, x = curvature.likelihoods.Bernoulli(), jnp.array([[2.0, 0.0], [0.0, 4.0]])
+        >>> print(curvature.fvp(logits_fn, coin, jnp.zeros(2), jnp.ones(2), batch=x))  # ¼xᵀx·v / 2
+        [0.5 2. ]
     """
     return fisher(
         forward_fn,

@@ -40,7 +40,7 @@ class StoppingRule(Protocol):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Residual:
-    """Stop when ‖b − Ax‖ ≤ rtol·‖b‖."""
+    """Stop when ‖b − Ax‖ ≤ rtol·‖b‖, or after `max_iterations`. It costs no product."""
 
     rtol: ArrayLike = 1e-5
     max_iterations: int = 100
@@ -61,7 +61,8 @@ class RelativeProgress:
     """Stop when the quadratic objective φ has stopped improving (Martens, 2010).
 
     With k = max(10, ⌈i/10⌉), iteration i is the last if i > k, φ(i) < 0 and
-    (φ(i) − φ(i−k)) / φ(i) < tolerance·k. The residual may then still be large.
+    (φ(i) − φ(i−k)) / φ(i) < tolerance·k. The residual may then still be large. It costs no
+    product, and keeps one number for each of `max_iterations`.
     """
 
     tolerance: float = 5e-4

@@ -51,6 +51,16 @@ def check(
     It compiles four programs, and takes about three Hessian products in float64 for each leaf of
     `params`, and seventy more. A few examples are enough. It cannot run under `jit`. It looks at
     and near the given parameters only, and gives the same report each time.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import curvature
+        >>> forward_fn = lambda weights, x: jnp.tanh(x @ weights)
+        >>> loss_fn = lambda outputs, x: jnp.sum(outputs**2)  # a sum, not declared as one
+        >>> x = jnp.linspace(-1, 1, 8).reshape(4, 2)
+        >>> report = curvature.check(forward_fn, loss_fn, jnp.ones(2), batch=x)
+        >>> [finding.kind for finding in report.findings]
+        ['wrong_reduction']
     """
     for name, tree in (("params", params), ("batch", batch), ("context", context)):
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree)):
