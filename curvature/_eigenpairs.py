@@ -27,6 +27,8 @@ _ROUNDING_UNITS = 100
 _MARGIN = 0.5
 # The chance that a random start is so nearly orthogonal to an eigenvector as to hide it.
 _MISS_PROBABILITY = 1e-3
+# Nineteen times in twenty, a unit vector has a smaller product than this with random signs.
+_USUAL_SHARE = 2
 
 
 class Eigenpairs(NamedTuple):
@@ -121,8 +123,9 @@ def eigenpairs(
         tolerances = lanczos.tolerances(values, search.norm)
         is_accurate = jnp.cumsum(~(residuals <= tolerances)) == 0
         # Whatever copies are missing, they cannot displace the most extreme value.
-        is_in_place = search.is_complete | (jnp.abs(values - values[0]) <= tolerances)
-        return Eigenpairs(values, vectors, residuals, is_accurate & is_in_place)
+        is_extreme = search.is_first_settled & (jnp.abs(values - values[0]) <= tolerances)
+        converged = is_accurate & (search.is_complete | is_extreme)
+        return Eigenpairs(values, vectors, residuals, converged)
 
     return run_flat(algorithm, matrix, key)
 
@@ -135,6 +138,10 @@ class _Search(NamedTuple):
     missed, or rules one out: if a unit eigenvector of the eigenvalue `suspect` has the component c
     along the start, it has the components c·`growth` along V, so c ≤ 1/‖growth‖, while a random
     start has c ≈ 1/√n (van Dorsselaer, Hochstenbach and van der Vorst, 2000).
+
+    An eigenvalue with m copies takes √m times the usual share of the start, and so has a small
+    residual before a single eigenvalue just beyond it shows. `shares` measures that, and such a
+    pair must converge further by the same factor.
     """
 
     basis: Array
@@ -150,7 +157,12 @@ class _Search(NamedTuple):
     suspect: Array
     growth: Array
     next_growth: Array
+    start_signs: Array
+    """Where this run's start is positive, which stands for the start in less memory."""
+    shares: Array
+    """Vᵀ·signs, which is about ±1 along a simple eigenvector."""
     is_run_over: Array
+    is_first_settled: Array
     is_complete: Array
 
 
@@ -179,10 +191,13 @@ class _Lanczos:
 
         def cycle(search: _Search) -> _Search:
             run_key = jax.random.fold_in(key, search.products)
-            start = lax.cond(
-                search.is_run_over, lambda: self._start(search, run_key), lambda: search.next
+            start, signs = lax.cond(
+                search.is_run_over,
+                lambda: self._start(search, run_key),
+                lambda: (search.next, search.start_signs),
             )
-            search = search._replace(next=start, is_run_over=jnp.zeros_like(search.is_run_over))
+            is_over = jnp.zeros_like(search.is_run_over)
+            search = search._replace(next=start, start_signs=signs, is_run_over=is_over)
             search = lax.while_loop(can_extend, lambda s: self._extend(s, product), search)
             return self._restart(search)
 
@@ -201,15 +216,18 @@ class _Lanczos:
             suspect=zeros(),
             growth=zeros(self.capacity),
             next_growth=zeros(),
+            start_signs=jnp.zeros(self.size, bool),
+            shares=zeros(self.capacity),
             is_run_over=jnp.array(True),
+            is_first_settled=jnp.array(False),
             is_complete=jnp.array(False),
         )
         return lax.while_loop(can_go_on, cycle, empty)
 
-    def _start(self, search: _Search, key: Array) -> Array:
+    def _start(self, search: _Search, key: Array) -> tuple[Array, Array]:
         noise = jax.random.normal(key, (self.size,), self.dtype)
         vector, _, length = _orthogonalize(noise, search.basis, search.filled)
-        return vector / length
+        return vector / length, noise > 0
 
     def _extend(self, search: _Search, product: FlatProduct) -> _Search:
         """Add one vector to the basis, and judge the result."""
@@ -236,6 +254,7 @@ class _Lanczos:
             products=search.products + 1,
             growth=growth,
             next_growth=(search.suspect * growth[row] - trees.dot(column, growth)) / divisor,
+            shares=search.shares.at[row].set(jnp.where(search.start_signs, vector, -vector).sum()),
         )
         return self._judge(search, is_invariant)
 
@@ -243,11 +262,10 @@ class _Lanczos:
         values, rotation = self._ritz_pairs(search)
         values, residuals = values[: self.k], jnp.abs(_matmul(search.coupling, rotation))[: self.k]
         tolerances = self.tolerances(values, search.norm)
-        # In many dimensions a random vector has a small residual before any outlier shows.
-        is_early = (search.filled < min(self.k + 3, self.capacity)) & ~is_invariant
-        is_settled = (
-            (search.filled >= self.k) & ~is_early & jnp.all(residuals <= _MARGIN * tolerances)
-        )
+        shares = jnp.abs(_matmul(search.shares, rotation))[: self.k]
+        targets = _MARGIN * tolerances / jnp.maximum(shares / _USUAL_SHARE, 1)
+        is_accurate = residuals <= jnp.maximum(targets, self.epsilon * search.norm)
+        is_settled = (search.filled >= self.k) & jnp.all(is_accurate)
         has_news = jnp.any(values > search.locked + tolerances)
         could_displace = values > values[-1] + tolerances
         growth = jnp.hypot(jnp.linalg.norm(search.growth), search.next_growth)
@@ -255,6 +273,7 @@ class _Lanczos:
         is_complete = is_settled & (~jnp.any(could_displace) | (~has_news & is_ruled_out))
         return search._replace(
             is_run_over=is_invariant | (is_settled & has_news),
+            is_first_settled=is_accurate[0],
             is_complete=is_complete | (search.filled == self.size),
         )
 
@@ -278,6 +297,7 @@ class _Lanczos:
             suspect=jnp.where(is_over, suspect, search.suspect),
             growth=jnp.where(is_over, 0, _matmul(search.growth, rotation)),
             next_growth=jnp.where(is_over, 1, search.next_growth),
+            shares=jnp.where(is_over, 0, _matmul(search.shares, rotation)),
         )
 
     def _ritz_pairs(self, search: _Search) -> tuple[Array, Array]:

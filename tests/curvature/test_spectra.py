@@ -112,13 +112,24 @@ def test_a_pair_is_never_called_converged_unless_it_is_right():
     assert not tool(np.triu(normal(0, SIZE, SIZE))).converged.any()
 
 
-def test_an_outlier_is_found_where_a_random_vector_already_has_a_small_residual():
-    def matvec(v):
-        return v.at[0].multiply(1.01)
+@pytest.mark.parametrize(("k", "max_products"), [(1, 1000), (2, 1000), (1, 4)])
+def test_an_eigenvalue_with_many_copies_does_not_hide_one_just_beyond_it(k, max_products):
+    @jax.jit
+    def search(values):
+        options = dict(key=KEY, like=values, max_products=max_products)
+        return curvature.eigenpairs(lambda v: values * v, k, **options)
 
-    pairs = curvature.eigenpairs(matvec, key=KEY, like=np.zeros(100_000))
-    assert pairs.converged[0]
-    assert pairs.values[0] == pytest.approx(1.01, rel=1e-5)
+    size = 30_000
+    for values in [
+        np.r_[1.01, np.ones(size - 1)],
+        np.r_[1.01, np.resize([0, 0.3, 0.6, 1], size - 1)],
+        np.r_[1e-3, np.zeros(size - 21), -np.linspace(0.3, 1, 20)],
+        np.r_[5, 1.003, np.ones(size // 2), np.linspace(0, 0.7, size // 2 - 2)],
+    ]:
+        found, _, _, converged = jax.device_get(search(values))
+        assert converged.all() or max_products == 4
+        expected = np.sort(values)[::-1][:k]
+        np.testing.assert_allclose(found[converged], expected[converged], rtol=4e-4, atol=2e-5)
 
 
 def test_the_tools_run_under_shard_map():
