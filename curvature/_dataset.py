@@ -55,7 +55,9 @@ class Dataset:
                 "batches is a one-shot iterator, but every product reads it again. Pass a list, "
                 "or an object whose __iter__ starts over, such as a data loader."
             )
-        if isinstance(self.batches, Mapping) or is_array(self.batches):
+        # A pair (x, y) would be read as two batches.
+        is_tuple = isinstance(self.batches, tuple) and all(map(is_array, self.batches))
+        if is_tuple or isinstance(self.batches, Mapping) or is_array(self.batches):
             raise TypeError("batches is a single batch. Pass it as batch=, or pass a list of them.")
         if self.progress:
             _progress_bar()

@@ -1,7 +1,8 @@
 """Distributions whose parameters a model outputs, for Fisher matrices.
 
 A likelihood's parameters are broadcast together first. The Fisher matrix is then the mean over the
-leading axis and the sum over the others.
+leading axis and the sum over the others. Every output counts as a parameter, so `forward_fn` must
+return nothing else, such as running statistics.
 
 Each likelihood takes `weights=`, a function of the batch, to mask padding. Its result has the
 leading axes of the outputs, such as (examples,) or (examples, positions). In the mean an example

@@ -16,6 +16,7 @@ from curvature._check._report import KINDS, CheckReport, Kind, Notes
 from curvature._check._splitting import check_splitting
 from curvature._check._subject import Subject
 from curvature._check._unused import check_unused
+from curvature._dataset import Dataset
 from curvature._problem import Reduction
 from curvature._trees import PyTree
 
@@ -62,6 +63,8 @@ def check(
         >>> [finding.kind for finding in report.findings]
         ['wrong_reduction']
     """
+    if isinstance(batch, Dataset):
+        raise TypeError("check cannot take a Dataset. Pass one of its batches as batch=.")
     for name, tree in (("params", params), ("batch", batch), ("context", context)):
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree)):
             raise TypeError(

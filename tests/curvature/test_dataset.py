@@ -152,6 +152,8 @@ def test_progress_shows_the_batches_and_names_a_missing_tqdm(capsys, monkeypatch
     [
         (lambda: Dataset(batch for batch in BATCHES), "one-shot iterator"),
         (lambda: Dataset(WHOLE), "single batch"),
+        (lambda: Dataset((WHOLE["x"], WHOLE["y"])), "single batch"),
+        (lambda: curvature.check(forward, jnp.sum, PARAMS, batch=Dataset(BATCHES)), "one of its"),
         (lambda: jax.jit(lambda: gauss_newton(BATCHES) @ PARAMS)(), "cannot be traced"),
         (lambda: jax.grad(lambda v: (gauss_newton(BATCHES) @ v)[0])(flat(PARAMS)), "be traced"),
         (lambda: curvature.jacobian(forward, PARAMS, batch=Dataset(BATCHES)), "cannot be a"),
