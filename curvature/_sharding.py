@@ -1,14 +1,17 @@
 """Explicit mesh axes, under which a sharding is part of an array's type.
 
 JAX then refuses to guess where the result of a contraction or a reshape should lie. These helpers
-tell it. Without Explicit axes they add nothing to the program.
+tell it. Without Explicit axes they add nothing to the program, except that `along` also steers XLA
+on Auto axes.
 """
 
+import functools
 import math
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
@@ -66,10 +69,14 @@ def along(
     to itself, XLA would give every device the whole array.
     """
     names = _axis_names(array)
-    if not names[axis] or array.ndim == 1:
+    if array.ndim == 1 or (not names[axis] and auto_device_count(array) == 1):
         return automatic(fn, array, *args, like=like)
     others = (other for other in range(array.ndim) if other != axis)
     longest = max(others, key=lambda other: array.shape[other] // shard_count(array, other))
+    if not names[axis]:
+        # Outside of jit, an array that is on no mesh yet could not be constrained.
+        steered = jax.jit(functools.partial(_along_auto_axis, axis, longest, fn), inline=True)
+        return automatic(steered, array, args, like, like=like)
     names[longest], names[axis] = names[longest] + names[axis], ()
 
     def on_whole_axis(array: Array, *args: PyTree) -> Array:
@@ -88,9 +95,38 @@ def shard_count(array: Array, axis: int) -> int:
 
 def auto_device_count(array: Array) -> int:
     """Return over how many devices Auto axes may shard an array, which its type does not show."""
-    mesh = jax.typeof(array).sharding.mesh
-    mesh = jax.sharding.get_abstract_mesh() if mesh.empty else mesh
+    mesh = _mesh(array)
     return math.prod(mesh.shape[name] for name in mesh.auto_axes)
+
+
+def _along_auto_axis(
+    axis: int, other: int, fn: Callable[..., Array], array: Array, args: PyTree, like: Array | None
+) -> Array:
+    """Move the sharding of `axis` to `other`, although tracing cannot see whether it has one.
+
+    XLA passes shardings on from operands to results. Zeros that are computed from a line along
+    `axis`, and laid along `other`, thus carry its sharding over, and leave a replicated array as it
+    is. They must be floats: integer zeros are folded away too early.
+    """
+    mesh = _mesh(array)
+
+    def kept_whole(value: Array, axis: int | None = None) -> Array:
+        """Unshard one axis and leave the others to XLA, or unshard all."""
+        free = PartitionSpec.UNCONSTRAINED
+        spec = (None if axis in (None, each) else free for each in range(value.ndim))
+        return lax.with_sharding_constraint(value, NamedSharding(mesh, PartitionSpec(*spec)))
+
+    line = array.max([rest for rest in range(array.ndim) if rest != axis], initial=0)
+    line = lax.pad(0 * line, jnp.zeros((), line.dtype), [(0, array.shape[other] - len(line), 0)])
+    zeros = jnp.expand_dims(line, [rest for rest in range(array.ndim) if rest != other])
+    moved = kept_whole(kept_whole(array, axis) + zeros, axis)
+    result = fn(moved, *jax.tree.map(kept_whole, args))
+    return kept_whole(result) if like is None else 0 * like + kept_whole(result, axis)
+
+
+def _mesh(array: Array) -> AbstractMesh:
+    mesh = jax.typeof(array).sharding.mesh
+    return jax.sharding.get_abstract_mesh() if mesh.empty else mesh
 
 
 def _axis_names(array: Any) -> list[tuple[Hashable, ...]]:
