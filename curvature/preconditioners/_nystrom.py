@@ -13,6 +13,10 @@ from curvature._trees import PyTree
 from curvature._validation import checked_count
 from curvature.preconditioners._protocol import Inverse, Stateless, on_vectors_of, shifts_of
 
+# Each product that runs beside others holds its own activations. That pays only for a model too
+# small to keep the processor busy, so together their vectors have at most this many entries.
+_ENTRIES_AT_ONCE = 2**21
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Nystrom(Stateless):
@@ -47,7 +51,8 @@ class Nystrom(Stateless):
 
         # The implementation is named, so that a run does not depend on jax.config.
         keys = jax.random.split(jax.random.key(0, impl="threefry2x32"), rank)
-        probes, sketch = lax.map(probe_and_product, keys, batch_size=_even_batch_size(rank))
+        at_once = _even_batch_size(rank, trees.size(params))
+        probes, sketch = lax.map(probe_and_product, keys, batch_size=at_once)
         # With Y = GΩ the approximation is Y(ΩᵀY)⁺Yᵀ. Y is brought near 1 before it is squared.
         unit = trees.magnitude(sketch)
         sketch = trees.scale(1 / unit, sketch)
@@ -66,9 +71,10 @@ class Nystrom(Stateless):
         return Inverse(on_vectors_of(operator, apply), iterations=max(20, rank // 2))
 
 
-def _even_batch_size(count: int) -> int:
+def _even_batch_size(count: int, entries: int) -> int:
     """Return how many products to run side by side. A remainder would compile the model again."""
-    return max(size for size in range(1, PRODUCTS_AT_ONCE + 1) if count % size == 0)
+    sizes = range(2, PRODUCTS_AT_ONCE + 1)
+    return max((n for n in sizes if count % n == 0 and n * entries <= _ENTRIES_AT_ONCE), default=1)
 
 
 def _gaussian_like(key: Array, params: PyTree) -> PyTree:

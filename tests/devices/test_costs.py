@@ -12,7 +12,7 @@ import pytest
 
 import curvature
 import optimizers
-from curvature.preconditioners import Kronecker, Nystrom
+from curvature.preconditioners import Automatic, Diagonal, Kronecker, Nystrom, SquaredGradients
 from tests import parallel
 from tests.collectives import collectives
 from tests.parallel import forward, masked_loss
@@ -23,6 +23,11 @@ PARAMS = jax.tree.map(np.float32, parallel.make_params(0, INPUTS, HIDDEN, CLASSE
 SIZE = sum(leaf.size for leaf in PARAMS.values())
 # Losses, weights and small Gram matrices.
 FEW = 64
+# Exact preconditioners have a memory budget in place of the bounds that these must keep.
+BESIDES_KRONECKER = [
+    pytest.param(value, id=type(value).__name__, marks=pytest.mark.slow)
+    for value in (Diagonal(), SquaredGradients(), Nystrom(rank=8), None)
+]
 
 
 def make_batch(examples):
@@ -85,12 +90,25 @@ def test_a_step_all_reduces_the_parameters_twice_and_once_for_each_iteration(mod
     assert SIZE <= entries[1] < SIZE + FEW
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["auto_batch", "explicit_batch"])
+def test_under_jit_a_product_all_reduces_the_parameters_once_for_each_micro_batch(mode):
+    def product(params, batch):
+        return curvature.gvp(forward, masked_loss, params, params, batch=batch, microbatch_size=8)
+
+    found = collectives(compile_in(mode, product, make_batch(32)))
+    assert {collective.kind for collective in found} == {"all-reduce"}
+    assert SIZE <= sum(each.entries for each in found if each.loop_depth == 1) < SIZE + FEW
+
+
 @pytest.mark.parametrize(
     ("mode", "preconditioner"),
     [
         ("explicit_params", Kronecker()),
-        # Auto axes hide which axis is sharded, so here it must be too long to be factored.
-        ("auto_params", Kronecker(max_factor_size=HIDDEN - 1)),
+        ("auto_params", Kronecker()),
+        pytest.param("auto_params", Kronecker(max_factor_size=HIDDEN - 1), marks=pytest.mark.slow),
+        pytest.param("mixed_params", Kronecker(), marks=pytest.mark.slow),
+        pytest.param("auto_params", Diagonal(), marks=pytest.mark.slow),
         pytest.param("auto_params", Nystrom(rank=3), marks=pytest.mark.slow),
         pytest.param("explicit_params", Nystrom(rank=3), marks=pytest.mark.slow),
     ],
@@ -101,9 +119,9 @@ def test_no_device_ever_holds_the_whole_of_a_sharded_leaf(mode, preconditioner):
         rows, columns = PARAMS[leaf].shape
         whole = [f"{rows},{columns}]", f"{columns},{rows}]"]
         assert not [shape for shape in whole if shape in compiled.as_text()]
-    # Kronecker keeps a replicated variance for each row and each column.
+    # Kronecker needs a variance for each row and each column, and a factor, on every device.
     gathers = [found for found in collectives(compiled) if found.kind == "all-gather"]
-    assert all(gather.entries <= HIDDEN for gather in gathers)
+    assert all(gather.entries <= HIDDEN or gather.entries == HIDDEN**2 for gather in gathers)
 
 
 @pytest.mark.parametrize("mode", ["one_device", "auto_batch", "explicit_batch"])
@@ -115,9 +133,10 @@ def test_a_products_memory_does_not_grow_with_the_batch(mode):
     assert temporaries(large) < 1.1 * temporaries(small)
 
 
-def test_a_steps_memory_does_not_grow_with_the_batch():
-    small, large = (temporaries(compiled_step("one_device", n, 64)) for n in (1024, 10_240))
-    assert large < 1.1 * small
+@pytest.mark.parametrize("preconditioner", [Kronecker(iterations=2), *BESIDES_KRONECKER])
+def test_a_steps_memory_does_not_grow_with_the_batch(preconditioner):
+    small, large = (compiled_step("one_device", n, 64, preconditioner) for n in (1024, 10_240))
+    assert temporaries(large) < 1.1 * temporaries(small)
 
 
 def assert_formula_holds(memory, shapes, activations):
@@ -130,34 +149,37 @@ def assert_formula_holds(memory, shapes, activations):
 
 
 def test_a_steps_memory_follows_the_documented_formula():
-    memory = compiled_step("one_device", 1024, 64).memory_analysis()
+    memory = compiled_step("one_device", 1024, 64, Kronecker(iterations=2)).memory_analysis()
     shapes = [leaf.shape for leaf in PARAMS.values()]
     assert_formula_holds(memory, shapes, activations=64 * (INPUTS + HIDDEN + CLASSES))
 
 
-def default_step_memory(forward_fn, loss_fn, shapes, batch):
+def step_memory(forward_fn, loss_fn, shapes, batch, **options):
     params = {name: jax.ShapeDtypeStruct(shape, "float32") for name, shape in shapes.items()}
-    optimizer = optimizers.hessian_free(forward_fn, loss_fn)
+    optimizer = optimizers.hessian_free(forward_fn, loss_fn, **options)
     state = jax.eval_shape(optimizer.init, params)
     return jax.jit(step_of(optimizer)).lower(params, state, batch).compile().memory_analysis()
 
 
-def test_sixty_thousand_classes_need_under_thirty_times_the_logits():
+@pytest.mark.parametrize("preconditioner", [Automatic(), *BESIDES_KRONECKER])
+def test_sixty_thousand_classes_need_under_thirty_times_the_logits(preconditioner):
     examples, classes = 256, 60_000
-    memory = default_step_memory(
+    memory = step_memory(
         lambda params, batch: jnp.tanh(batch["x"] @ params["hidden"]) @ params["head"],
         lambda z, batch: optax.softmax_cross_entropy_with_integer_labels(z, batch["y"]).mean(),
         {"hidden": (8, 16), "head": (16, classes)},
         {"x": np.zeros((examples, 8), "float32"), "y": np.zeros(examples, "int32")},
+        preconditioner=preconditioner,
     )
     logits = 4 * examples * classes
     assert memory.temp_size_in_bytes + memory.output_size_in_bytes < 30 * logits
-    assert_formula_holds(memory, [(8, 16), (16, classes)], examples * (8 + 16 + classes))
+    if isinstance(preconditioner, Automatic):
+        assert_formula_holds(memory, [(8, 16), (16, classes)], examples * (8 + 16 + classes))
 
 
 def test_a_million_embeddings_need_a_fixed_number_of_copies_of_the_table():
     rows, width = 1_000_000, 16
-    memory = default_step_memory(
+    memory = step_memory(
         lambda params, batch: jnp.tanh(params["table"][batch["id"]]) @ params["head"],
         lambda scores, batch: optax.sigmoid_binary_cross_entropy(scores, batch["y"]).mean(),
         {"table": (rows, width), "head": (width,)},
