@@ -182,3 +182,20 @@ def test_a_forgotten_shard_map_axis_is_named():
 def test_a_batch_that_cannot_be_split_as_asked_is_refused(options, batch, message):
     with pytest.raises(ValueError, match=message):
         product_with(**options)(PARAMS, batch)
+
+
+@pytest.mark.slow
+def test_a_joined_graph_with_as_many_edges_as_nodes_is_split_and_only_check_can_tell():
+    def along_edges(params, graph):
+        hidden = jnp.tanh(graph["x"] @ params["first"] + params["bias"])
+        received = jax.ops.segment_sum(hidden[graph["senders"]], graph["receivers"], len(hidden))
+        return (hidden + received) @ params["second"]
+
+    ring = {**BATCH, "senders": np.arange(10), "receivers": np.roll(np.arange(10), 1)}
+    whole, split = (
+        flat(curvature.gvp(along_edges, mean_loss, PARAMS, VECTOR, batch=ring, microbatch_size=m))
+        for m in (None, 5)
+    )
+    assert np.abs(split - whole).max() > 0.01
+    report = curvature.check(along_edges, mean_loss, PARAMS, batch=ring)
+    assert "coupled_examples" in [finding.kind for finding in report.findings]

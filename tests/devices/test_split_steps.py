@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import optimizers
-from curvature import Residual, preconditioners
+from curvature import RelativeProgress, Residual, preconditioners
 from tests import parallel
 from tests.parallel import NAN_STEP, assert_close, forward, summed_loss
 
@@ -20,16 +20,21 @@ pytestmark = pytest.mark.usefixtures("float64")
 
 MODES = parallel.modes(devices=4)
 PARAMS, BATCHES = parallel.make_params(), parallel.training_batches()
-# In 20 iterations that do not converge, CG turns one unit of rounding into 1e-6 or more.
-SHORT = Residual(max_iterations=6)
+# With their own budgets these stop CG long before it converges, but after it has lost
+# orthogonality. One unit of rounding then moves a step by far more than 1e-6, split or not.
+LONG_SOLVES = {
+    "long_diagonal": dict(preconditioner=preconditioners.Diagonal()),
+    "long_martens": dict(make_optimizer=optimizers.martens_hessian_free),
+}
 OPTIMIZERS = {
     "default": {},  # With 80 outputs and 88 parameters, this is OutputSpace.
     "kronecker": dict(preconditioner=preconditioners.Kronecker(), weight_decay=1e-3),
-    "diagonal": dict(preconditioner=preconditioners.Diagonal(), stopping_rule=SHORT),
-    "nystrom": dict(preconditioner=preconditioners.Nystrom(rank=16), stopping_rule=SHORT),
+    "diagonal": dict(LONG_SOLVES["long_diagonal"], stopping_rule=Residual(max_iterations=6)),
+    "nystrom": dict(preconditioner=preconditioners.Nystrom(rank=16)),
     "parameter_space": dict(preconditioner=preconditioners.ParameterSpace()),
     "plain": dict(preconditioner=None),
-    "martens": dict(make_optimizer=optimizers.martens_hessian_free),
+    # Backtracking has iterates 5, 7 and 8 to choose from.
+    "martens": dict(LONG_SOLVES["long_martens"], stopping_rule=RelativeProgress(max_iterations=8)),
 }
 # (mode, optimizer, with micro-batches)
 QUICK = {
@@ -42,12 +47,8 @@ QUICK = {
     ("auto_params", "kronecker", False),
     ("explicit_params", "kronecker", False),
 }
-# The two modes whose types are strictest, and the two that users take most, with every optimizer.
-SLOW = {
-    (mode, name, mode in ("shard_map", "explicit_params"))
-    for mode in ("shard_map", "explicit_params", "pmap", "auto_params")
-    for name in OPTIMIZERS
-} | {("mixed_params", "kronecker", True)}
+WITH_MICROBATCHES = "one_device", "shard_map", "auto_batch", "explicit_params", "mixed_params"
+SLOW = {(mode, name, mode in WITH_MICROBATCHES) for mode in MODES for name in OPTIMIZERS}
 
 
 def step_cases():
@@ -83,6 +84,34 @@ def test_identical_replicas_take_the_unsplit_steps_and_all_refuse_nan(mode, name
         (expected_infos.loss[is_finite], expected_state.damping),
         1e-6,
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", LONG_SOLVES)
+def test_a_split_moves_a_long_solve_no_more_than_the_last_bit_of_the_parameters_does(name):
+    train = functools.partial(parallel.train, **LONG_SOLVES[name])
+    unsplit = jax.jit(train)
+
+    def steps(run):
+        return np.concatenate([np.reshape(leaf, (5, -1)) for leaf in run[0].values()], axis=1)
+
+    expected = steps(unsplit(PARAMS, BATCHES))
+
+    def distances(run):
+        return np.abs(steps(run) - expected).max(axis=1) / np.abs(expected).max()
+
+    rng = np.random.default_rng(0)
+
+    def nudge(leaf):
+        return np.nextafter(leaf, rng.choice([-np.inf, np.inf], leaf.shape))
+
+    nudged = [distances(unsplit(jax.tree.map(nudge, PARAMS), BATCHES)) for _ in range(16)]
+    from_rounding = np.max(nudged, axis=0)
+    split = functools.partial(train, axis_name="data", microbatch_size=2)
+    from_split = distances(MODES["pmap"].run(split, PARAMS, BATCHES))
+    # If this fails, the case needs no short budget in OPTIMIZERS any more.
+    assert from_rounding.max() > 1e-6
+    np.testing.assert_array_less(from_split, np.maximum(10 * from_rounding, 1e-6))
 
 
 def test_a_summed_loss_a_given_gradient_and_a_curvature_batch_are_split_together():
