@@ -7,7 +7,7 @@ import sys
 from benchmarks import arguments, report
 from benchmarks.race import race
 from benchmarks.tasks import TASKS
-from benchmarks.worker import THREAD_SETTINGS
+from benchmarks.worker import ENVIRONMENT
 
 
 def main() -> None:
@@ -20,7 +20,7 @@ def main() -> None:
         report.main()
     if "nist" in args.tasks:
         command = [sys.executable, "-m", "benchmarks.nist", "--data", args.data]
-        subprocess.run(command, env=os.environ | THREAD_SETTINGS, check=True)
+        subprocess.run(command, env=os.environ | ENVIRONMENT, check=True)
 
 
 if __name__ == "__main__":

@@ -10,8 +10,14 @@ from typing import Any, Self
 from benchmarks.runner import Point, Runner
 from benchmarks.settings import Settings
 
-# LAPACK's own threads would compete with XLA's for the same cores.
-THREAD_SETTINGS = {"OPENBLAS_NUM_THREADS": "1"}
+ENVIRONMENT = {
+    # LAPACK's own threads would compete with XLA's for the same cores.
+    "OPENBLAS_NUM_THREADS": "1",
+    # glibc would return a step's temporaries of over 32 MiB to the system, and fault them in again.
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**32),
+    "MALLOC_ARENA_MAX": "1",
+}
 
 
 class Worker:
@@ -25,7 +31,7 @@ class Worker:
         self._process = subprocess.Popen(
             [python.absolute(), "-m", "benchmarks.worker", task, contestant, data.absolute()],
             cwd=Path(__file__).parents[1],
-            env=os.environ | THREAD_SETTINGS,
+            env=os.environ | ENVIRONMENT,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

@@ -13,9 +13,7 @@ from jax.typing import ArrayLike
 
 from curvature import _trees as trees
 from curvature._expansion import Expansion
-from curvature._linear_operator import PRODUCTS_AT_ONCE as PRODUCTS_AT_ONCE
 from curvature._linear_operator import LinearOperator, check_real_scalar, check_summable
-from curvature._linear_operator import is_flat as is_flat
 from curvature._linearize import LinearMap
 from curvature._trees import PyTree
 from curvature._validation import check_nonnegative, checked_like

@@ -10,7 +10,7 @@ from optimizers._curvatures import (
 )
 from optimizers._damping import DampingRule, LevenbergMarquardt, NoiseAware
 from optimizers._hessian_free import hessian_free, martens_hessian_free
-from optimizers._line_search import Armijo, LineSearch, SearchResult
+from optimizers._line_search import Armijo
 from optimizers._minimize import FitResult, minimize
 from optimizers._model import LocalModel, Proposal
 from optimizers._review import Review
@@ -32,13 +32,11 @@ __all__ = [
     "HessianFreeInfo",
     "HessianFreeState",
     "LevenbergMarquardt",
-    "LineSearch",
     "LocalModel",
     "NoiseAware",
     "Proposal",
     "Review",
     "SampledFisher",
-    "SearchResult",
     "StepRule",
     "StructuralDamping",
     "Subspace",

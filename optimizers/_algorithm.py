@@ -1,7 +1,6 @@
 """One step of Hessian-free optimization, from whichever parts it is given."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,19 +13,14 @@ from curvature import _trees as trees
 from curvature._convolutions import with_fast_convolutions
 from curvature._trees import PyTree
 from curvature._validation import check_nonnegative, checked_params
-from curvature.preconditioners import Automatic, Kronecker, Preconditioner
+from curvature.preconditioners import Preconditioner
 from optimizers._curvatures import Function
-from optimizers._damping import DampingRule, NoiseAware, initial_damping, keep_in_range
-from optimizers._line_search import LineSearch
-from optimizers._model import LocalModel, Objective, as_update, length
-from optimizers._review import (
-    Review,
-    count_changed_batches,
-    count_noisy_steps,
-    predicted_decrease,
-    review_step,
-)
-from optimizers._state import HessianFreeInfo, HessianFreeState, LastStep
+from optimizers._damping import AnyDampingRule, adapt, initial_damping
+from optimizers._line_search import Armijo, NoSearch
+from optimizers._model import LocalModel, Proposal, length
+from optimizers._objective import Objective, as_update
+from optimizers._review import Review, remember_step, review_step
+from optimizers._state import HessianFreeInfo, HessianFreeState, LastStep, Pace
 from optimizers._steps import StepRule
 
 _UNPRECONDITIONED_ITERATIONS = 30
@@ -40,8 +34,8 @@ class Algorithm:
     preconditioner: Preconditioner | None
     stopping_rule: StoppingRule | None
     step_rule: StepRule
-    line_search: LineSearch
-    damping_rule: DampingRule | Callable[[Array, Array], Array] | None
+    line_search: Armijo | NoSearch
+    damping_rule: AnyDampingRule
 
     def __post_init__(self) -> None:
         if self.init_damping is not None:
@@ -61,7 +55,13 @@ class Algorithm:
             count=zero(jnp.int32),
             damping=zero() if self.init_damping is None else jnp.array(self.init_damping, dtype),
             last_step=LastStep(
-                trees.zeros_like(params), zero(), zero(), zero(), zero(jnp.int32), zero(jnp.int32)
+                memory=trees.zeros_like(params),
+                rate=zero(),
+                predicted_decrease=zero(),
+                objective=zero(),
+                changed_batches=zero(jnp.int32),
+                noisy_steps=zero(jnp.int32),
+                pace=Pace(zero(), zero()),
             ),
             preconditioner_state=self.preconditioner and self.preconditioner.init(params),
             info=HessianFreeInfo(
@@ -95,67 +95,33 @@ class Algorithm:
         self, grads: PyTree, state: HessianFreeState, params: PyTree, **given: Any
     ) -> tuple[PyTree, HessianFreeState]:
         matrix_key, sample_key = jax.random.split(_step_key(state.count))
-        last = state.last_step
 
-        model = self.objective.local_model(params, grads, matrix_key, **given)
-        model = dataclasses.replace(
-            model, noisy_steps=last.noisy_steps, last_decrease=last.predicted_decrease
-        )
-        model = model.damped(self._damping(model, state))
+        model = self.objective.local_model(params, grads, state.last_step, matrix_key, **given)
+        model = model._damped(self._damping(model, state))
         model, preconditioner_state = self._precondition(model, state, sample_key)
-        stopping_rule = self._stopping(model)
-        proposal = self.step_rule.propose(model, last.memory, stopping_rule)
-        rate = self._rate(state)
-        search = self.line_search.search(model, proposal, rate)
-        changed_batches = count_changed_batches(model, last)
-        review = review_step(model, proposal, search, last, changed_batches > 0)
-        damping = self._adapt(model.damping, review)
+        proposal = self.step_rule.propose(model, state.last_step.memory, self._stopping(model))
+        search = self.line_search._search(model, proposal, self._rate(state))
+        review = review_step(model, proposal, search)
+        damping = adapt(self.damping_rule, model.damping, review)
+        last_step = remember_step(model, proposal, search, review)
 
         updates = as_update(search.step, params)
-        gradient_norm, step_norm = length(model.loss_gradient), length(updates)
-        is_finite = (proposal.cg_status != Status.NON_FINITE) & trees.all_finite(
-            (model.value, gradient_norm, proposal.curvature, step_norm)
+        info = _describe(model, proposal, review, updates)
+        # A batch that is not finite leaves no trace but in `count` and `info`.
+        damping, last_step = trees.select(
+            info.cg_status == Status.NON_FINITE,
+            (state.damping, state.last_step),
+            (damping, last_step),
         )
-        accepted = is_finite & (search.fraction > 0)
-        this_step = LastStep(
-            memory=trees.select(accepted, proposal.memory, trees.zeros_like(last.memory)),
-            rate=rate * search.fraction,
-            predicted_decrease=predicted_decrease(model, proposal.step, proposal.curvature),
-            objective=jnp.where(accepted, search.value, model.value),
-            changed_batches=changed_batches,
-            # A short last batch may be solved exactly, and then leaves no average in the memory.
-            noisy_steps=count_noisy_steps(last.noisy_steps, review)
-            * (stopping_rule.max_iterations == 1),
-        )
-        ratio = review.reduction_ratio
-        info = HessianFreeInfo(
-            loss=model.loss,
-            accepted=accepted,
-            reduction_ratio=jnp.where(is_finite & jnp.isfinite(ratio), ratio, 0),
-            cg_iterations=proposal.cg_iterations,
-            cg_status=jnp.where(is_finite, proposal.cg_status, jnp.int32(Status.NON_FINITE)),
-            gradient_norm=gradient_norm,
-            step_norm=jnp.where(accepted, step_norm, 0),
-        )
-        damping, last = trees.select(is_finite, (damping, this_step), (state.damping, last))
         count = optax.safe_increment(state.count)
-        new_state = HessianFreeState(count, damping, last, preconditioner_state, info)
-        updates = trees.select(accepted, updates, trees.zeros_like(updates))
+        new_state = HessianFreeState(count, damping, last_step, preconditioner_state, info)
+        updates = trees.select(info.accepted, updates, trees.zeros_like(updates))
         return updates, trees.cast_like(new_state, state)
 
     def _damping(self, model: LocalModel, state: HessianFreeState) -> Array:
         if self.init_damping is not None:
             return state.damping
-        chosen = self.preconditioner
-        if isinstance(chosen, Automatic):
-            chosen = chosen.choose(model.operator)
-        # NoiseAware lowers λ quickly, other rules may not.
-        fraction = 0.1 if isinstance(self.damping_rule, NoiseAware) else 0.01
-        if isinstance(self.damping_rule, NoiseAware) and isinstance(chosen, Kronecker):
-            # A few heavily damped steps do a deep network lasting harm. Here λ can start below the
-            # mean eigenvalue, since it leaps to a floor that the estimated curvature sets.
-            fraction /= trees.size(model.params)
-        return initial_damping(model, state.damping, fraction)
+        return initial_damping(model, state.damping, self.damping_rule, self.preconditioner)
 
     def _precondition(
         self, model: LocalModel, state: HessianFreeState, key: Array
@@ -167,7 +133,7 @@ class Algorithm:
         def learn() -> PyTree:
             return preconditioner.update(old, model.operator, key)
 
-        is_clean = jnp.isfinite(model.value + length(model.loss_gradient))
+        is_clean = jnp.isfinite(model.value + model._loss_gradient_norm)
         if hasattr(preconditioner, "is_due"):
             new = lax.cond(is_clean & preconditioner.is_due(old, state.count), learn, lambda: old)
         else:
@@ -185,16 +151,24 @@ class Algorithm:
         )
         return jnp.asarray(rate, state.damping.dtype)
 
-    def _adapt(self, damping: Array, review: Review) -> Array:
-        rule = self.damping_rule
-        if rule is None:
-            return damping
-        adapted = (
-            rule(damping, review.reduction_ratio)
-            if callable(rule)
-            else rule.update(damping, review)
-        )
-        return keep_in_range(jnp.asarray(adapted, damping.dtype))
+
+def _describe(
+    model: LocalModel, proposal: Proposal, review: Review, updates: PyTree
+) -> HessianFreeInfo:
+    step_norm, ratio = length(updates), review.reduction_ratio
+    is_finite = (proposal.cg_status != Status.NON_FINITE) & trees.all_finite(
+        (model.value, model._loss_gradient_norm, proposal.curvature, step_norm)
+    )
+    accepted = is_finite & (review.search_fraction > 0)
+    return HessianFreeInfo(
+        loss=model._loss,
+        accepted=accepted,
+        reduction_ratio=jnp.where(is_finite & jnp.isfinite(ratio), ratio, 0),
+        cg_iterations=proposal.cg_iterations,
+        cg_status=jnp.where(is_finite, proposal.cg_status, jnp.int32(Status.NON_FINITE)),
+        gradient_norm=model._loss_gradient_norm,
+        step_norm=jnp.where(accepted, step_norm, 0),
+    )
 
 
 def _step_key(count: Array) -> Array:

@@ -1,19 +1,21 @@
 """How the damping λ starts, and how it follows the quality of the steps."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Protocol
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from curvature import _trees as trees
+from curvature.preconditioners import Automatic, Kronecker, Preconditioner
 from optimizers._model import LocalModel, length
 from optimizers._review import Review
 
 # The constants of NoiseAware were chosen on the benchmarks; docs/algorithm.md gives the reasons.
 _NEGLIGIBLE_SHARE = 0.01
+_NEGLIGIBLE_PROGRESS = 1e-5
 _NOISY_SHARE = 0.1
-_BOLD_FLOOR, _CAUTIOUS_FLOOR = 0.001, 0.05
 _TRANSFER_MARGIN = 0.1
 _GAIN = 0.3
 
@@ -56,16 +58,19 @@ class NoiseAware:
 
 
 def _against_nonlinearity(review: Review) -> Array:
-    ratio, share = review.reduction_ratio, review.damping_share
-    is_poor = ~(ratio >= 1 / 4) | (review.search_fraction < 1)
-    # A λ that hardly touches this step may be freezing parameters of another scale. It keeps
-    # falling while the line search copes, and jumps back to where it matters if that ends.
-    is_idle = (share < _NEGLIGIBLE_SHARE) & (review.search_fraction >= 1 / 4)
-    is_idle &= (ratio > 0) | (review.search_fraction < 1)
-    # The more the search had to cut, the further λ is from where it should be.
-    raised = jnp.clip(review.search_fraction**-0.75, 2.5, 100)
+    ratio, share, fraction = review.reduction_ratio, review.damping_share, review.search_fraction
+    went_down = (ratio > 0) | (fraction < 1)
+    # One λ may be freezing parameters of another scale. It keeps falling while it hardly touches
+    # the step, and faster once the parameters that it lets move have nothing left to gain.
+    is_idle = went_down & (share < _NEGLIGIBLE_SHARE) & (fraction >= 1 / 4)
+    is_spent = went_down & (review._progress < _NEGLIGIBLE_PROGRESS) & (fraction >= 1 / 64)
+    is_poor = ~(ratio >= 1 / 4) | (fraction < 1)
+    # The more the search had to cut, the further λ is from where it should be. After a long fall
+    # it jumps back to where it matters.
+    raised = jnp.clip(fraction**-0.75, 2.5, 100)
     raised = jnp.maximum(raised, _NEGLIGIBLE_SHARE / jnp.maximum(share, 1e-30))
-    return jnp.select([is_idle, is_poor, ratio > 3 / 4], [1 / 10, raised, 1 / 4], 1)
+    cases = [is_spent, is_idle, is_poor, ratio > 3 / 4]
+    return jnp.select(cases, [1 / 1000, 1 / 10, raised, 1 / 4], 1)
 
 
 def _against_noise(review: Review) -> Array:
@@ -75,20 +80,39 @@ def _against_noise(review: Review) -> Array:
     by_share = jnp.clip((odds(_NOISY_SHARE) / odds(review.damping_share)) ** _GAIN, 0.1, 1.5)
     # At the noise floor a step gains nothing on a new batch. The margin then raises λ, and since
     # it shrinks as λ takes over, λ grows linearly: the 1/t rate of stochastic approximation.
-    rate = jnp.minimum(review.last_rate, 1)
+    rate = jnp.minimum(review._last_rate, 1)
     surplus = review.transfer_ratio - _TRANSFER_MARGIN * rate * (1 - review.damping_share)
     by_transfer = jnp.exp(-_GAIN * rate * jnp.clip(surplus, -2, 2))
-    is_estimated = ~jnp.isnan(review.relative_damping)
+    is_estimated = ~jnp.isnan(review._damping_over_floor)
     factor = jnp.where(is_estimated | jnp.isnan(review.transfer_ratio), by_share, by_transfer)
     # Where the estimated curvature is too small, the share stays high however far λ falls.
-    floor = _BOLD_FLOOR + review.caution**2 * (_CAUTIOUS_FLOOR - _BOLD_FLOOR)
-    factor = jnp.fmax(factor, jnp.minimum(floor / review.relative_damping, 10))
+    factor = jnp.fmax(factor, jnp.minimum(1 / review._damping_over_floor, 10))
     has_failed = ~(review.reduction_ratio > 0) | (review.search_fraction < 1)
     return jnp.where(has_failed, 2, factor)
 
 
-def initial_damping(model: LocalModel, damping: Array, fraction: float) -> Array:
+AnyDampingRule = DampingRule | Callable[[Array, Array], Array] | None
+
+
+def adapt(rule: AnyDampingRule, damping: Array, review: Review) -> Array:
+    if rule is None:
+        return damping
+    new = rule(damping, review.reduction_ratio) if callable(rule) else rule.update(damping, review)
+    return keep_in_range(jnp.asarray(new, damping.dtype))
+
+
+def initial_damping(
+    model: LocalModel, damping: Array, rule: AnyDampingRule, preconditioner: Preconditioner | None
+) -> Array:
     """Replace a damping of zero by a fraction of the curvature along the gradient."""
+    if isinstance(preconditioner, Automatic):
+        preconditioner = preconditioner.choose(model.operator)
+    # NoiseAware lowers λ quickly, other rules may not.
+    fraction = 0.1 if isinstance(rule, NoiseAware) else 0.01
+    if isinstance(rule, NoiseAware) and isinstance(preconditioner, Kronecker):
+        # A few heavily damped steps do a deep network lasting harm. Here λ can start below the
+        # mean eigenvalue, since it leaps to a floor that the estimated curvature sets.
+        fraction /= trees.size(model.params)
 
     def from_curvature() -> Array:
         slope = length(model.gradient)

@@ -15,8 +15,8 @@ from curvature.preconditioners import Automatic, Preconditioner, SquaredGradient
 from optimizers._algorithm import Algorithm
 from optimizers._curvatures import Curvature, Function, GaussNewton
 from optimizers._damping import DampingRule, LevenbergMarquardt, NoiseAware
-from optimizers._line_search import Armijo, LineSearch, NoSearch
-from optimizers._model import Objective
+from optimizers._line_search import Armijo, NoSearch
+from optimizers._objective import Objective
 from optimizers._steps import Backtracking, LastIterate, StepRule
 from optimizers._subspace import Subspace
 
@@ -33,7 +33,7 @@ def hessian_free(
     preconditioner: Preconditioner | None = Automatic(),
     stopping_rule: StoppingRule | None = None,
     step_rule: StepRule | None = Subspace(),
-    line_search: LineSearch | None = Armijo(),
+    line_search: Armijo | None = Armijo(),
     damping_rule: DampingRule | Callable[[Array, Array], Array] | None = NoiseAware(),
     reduction: Reduction = "mean",
     microbatch_size: int | None = None,
@@ -78,7 +78,7 @@ def hessian_free(
     _check_part("preconditioner", preconditioner, "inverse", Automatic)
     _check_part("stopping_rule", stopping_rule, "update", RelativeProgress)
     _check_part("step_rule", step_rule, "propose", Subspace)
-    _check_part("line_search", line_search, "search", Armijo)
+    _check_part("line_search", line_search, "_search", Armijo)
     if isinstance(damping_rule, type) or not callable(damping_rule):
         _check_part("damping_rule", damping_rule, "update", NoiseAware)
     objective = Objective(
@@ -116,7 +116,7 @@ def martens_hessian_free(
     preconditioner: Preconditioner | None = SquaredGradients(),
     stopping_rule: StoppingRule | None = RelativeProgress(),
     step_rule: StepRule | None = Backtracking(),
-    line_search: LineSearch | None = Armijo(shrink=0.8, max_tries=60, corrections=0),
+    line_search: Armijo | None = Armijo(shrink=0.8, max_tries=60, corrections=0),
     damping_rule: DampingRule | Callable[[Array, Array], Array] | None = LevenbergMarquardt(),
     reduction: Reduction = "mean",
     microbatch_size: int | None = None,
@@ -152,6 +152,6 @@ def _check_part(name: str, part: object, method: str, example: type) -> None:
         return
     if isinstance(part, type) or not hasattr(part, method):
         raise TypeError(
-            f"{name} is {part!r}. Pass an instance with the method {method}, such as "
-            f"{example.__name__}()."
+            f"{name} is {part!r}. Pass an instance, such as {example.__name__}()"
+            + ("." if method.startswith("_") else f", with the method {method}.")
         )

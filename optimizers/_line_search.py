@@ -1,7 +1,7 @@
 """How much of a proposed step is taken."""
 
 import dataclasses
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -18,6 +18,7 @@ class SearchResult(NamedTuple):
     Attributes:
         step: What is added to the parameters, learning rate included.
         fraction: The part of the learning rate that the search kept; 0 refuses the step.
+        rate: The multiple of the proposed step that is taken.
         value: The objective after `step`.
         trial_rate: The multiple of the proposed step from which the damping is judged.
         trial_value: The objective there.
@@ -25,16 +26,10 @@ class SearchResult(NamedTuple):
 
     step: PyTree
     fraction: Array
+    rate: Array
     value: Array
     trial_rate: Array
     trial_value: Array
-
-
-class LineSearch(Protocol):
-    """Decides how far to go."""
-
-    def search(self, model: LocalModel, proposal: Proposal, learning_rate: Array) -> SearchResult:
-        """Return the step to take."""
 
 
 class _Trials(NamedTuple):
@@ -73,9 +68,10 @@ class Armijo:
         if not 0 < self.shrink < 1:
             raise ValueError(f"shrink is {self.shrink}. Pass a number between 0 and 1.")
 
-    def search(self, model: LocalModel, proposal: Proposal, learning_rate: Array) -> SearchResult:
+    def _search(self, model: LocalModel, proposal: Proposal, learning_rate: Array) -> SearchResult:
         slope = jnp.minimum(trees.dot(model.gradient, proposal.step), 0)
-        trial_rate = jnp.where(proposal.is_averaged, learning_rate, 1)
+        # Judging an averaged step after the learning rate saves a forward pass.
+        trial_rate = jnp.where(proposal._is_averaged, learning_rate, 1)
         bend = None
         if self.corrections and model.inverse is not None and model.inverse.exact:
             bend = _find_bend(model, proposal.step, self.corrections)
@@ -105,22 +101,22 @@ class Armijo:
             is_usable = jnp.isfinite(model.value + slope)
             return is_usable & ~trials.accepted & (trials.failures < self.max_tries)
 
-        ceiling, required_slope = model.value + model.rounding, self.sufficient_decrease * slope
+        ceiling, required_slope = model.value + model._rounding, self.sufficient_decrease * slope
         start = _Trials(jnp.int32(-1), learning_rate, jnp.array(False), model.value, model.value)
         end = lax.while_loop(goes_on, attempt, start)
         fraction = jnp.where(end.accepted, end.fraction, 0)
-        step = path(learning_rate * fraction)
-        return SearchResult(step, fraction, end.value, trial_rate, end.trial_value)
+        rate = learning_rate * fraction
+        return SearchResult(path(rate), fraction, rate, end.value, trial_rate, end.trial_value)
 
 
 class NoSearch:
     """Stands in for a line search that is switched off."""
 
-    def search(self, model: LocalModel, proposal: Proposal, learning_rate: Array) -> SearchResult:
+    def _search(self, model: LocalModel, proposal: Proposal, learning_rate: Array) -> SearchResult:
         one, step = jnp.ones_like(learning_rate), trees.scale(learning_rate, proposal.step)
         whole = model.value_at(proposal.step)
         value = lax.cond(learning_rate == 1, lambda: whole, lambda: model.value_at(step))
-        return SearchResult(step, one, value, one, whole)
+        return SearchResult(step, one, learning_rate, value, one, whole)
 
 
 class _Bending(NamedTuple):

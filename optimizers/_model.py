@@ -1,9 +1,7 @@
-"""The objective near the current parameters."""
+"""What a step rule is given, and what it returns."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,71 +9,60 @@ from jax import Array
 
 from curvature import Operator
 from curvature import _trees as trees
-from curvature._expansion import Expansion
-from curvature._problem import Problem, anchored
-from curvature._split import example_counts
 from curvature._trees import PyTree
-from curvature._validation import checked_like
 from curvature.preconditioners import Inverse
-from optimizers._curvatures import Curvature, Function, GaussNewton, Hessian
+from optimizers._state import LastStep, Pace
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LocalModel:
     """The objective and its quadratic model q(s) = value + gradientᵀs + ½sᵀ·operator·s.
 
-    All vectors are real and at least float32: a complex leaf has gained a last axis of length 2.
+    The optimizer builds it for the step rule. All vectors are real and at least float32: a complex
+    leaf has gained a last axis of length 2.
 
     Attributes:
         params: The parameters.
-        loss: The loss, without weight decay.
-        loss_gradient: Its gradient.
         value: The objective, with weight decay.
         gradient: Its gradient.
         operator: The curvature, with weight decay and damping.
         damping: λ.
         inverse: The preconditioner's approximate inverse of `operator`, or None.
-        noisy_steps: About how many steps noise has dominated; 0 on a repeated batch.
-        last_decrease: The decrease that was predicted for the last step.
         value_at: step ↦ the objective after that step, by one forward pass.
-        rounding_cost: step ↦ the part of its first-order decrease that is lost when it is added to
-            half-precision parameters.
     """
 
     params: PyTree
-    loss: Array
-    loss_gradient: PyTree
     value: Array
     gradient: PyTree
     operator: Operator
     damping: Array
     inverse: Inverse | None
-    noisy_steps: Array
-    last_decrease: Array
     value_at: Callable[[PyTree], Array]
-    rounding_cost: Callable[[PyTree], Array]
+    _loss: Array
+    _loss_gradient_norm: Array
+    _last: LastStep
+    # step ↦ the first-order decrease that is lost when it is added to half-precision parameters
+    _rounding_cost: Callable[[PyTree], Array]
 
     @property
-    def rounding(self) -> Array:
+    def _rounding(self) -> Array:
         """The largest change in the objective that rounding alone is taken to explain."""
         from_params = length(jax.tree.map(jnp.multiply, self.gradient, self.params))
         return 8 * trees.epsilon(self.params) * (jnp.abs(self.value) + from_params)
 
-    @property
-    def caution(self) -> Array:
-        """From 0 to 1, which it reaches where the last step promised 4% of the objective.
-
-        On changing batches, a step that promises so much is mostly fitting its own batch.
-        """
-        return jnp.fmin(jnp.abs(self.last_decrease / self.value) / 0.04, 1)
-
-    def damped(self, damping: Array) -> "LocalModel":
-        """Return the model with more damping."""
+    def _damped(self, damping: Array) -> "LocalModel":
         operator = self.operator.damped(damping)
         return dataclasses.replace(self, operator=operator, damping=self.damping + damping)
 
+    def _predicted_decrease(self, step: PyTree, curvature: Array, rate: Array | float = 1) -> Array:
+        """Return q(0) − q(rate·step) without damping, given the step's damped curvature."""
+        undamped = curvature - self.damping * trees.dot(step, step)
+        return -rate * trees.dot(self.gradient, step) - rate**2 * undamped / 2
 
-class Proposal(NamedTuple):
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Proposal:
     """A step that a step rule has chosen.
 
     Attributes:
@@ -84,12 +71,6 @@ class Proposal(NamedTuple):
         memory: A vector like the parameters, which the rule gets back at the next step.
         cg_iterations: The number of CG iterations spent.
         cg_status: The `curvature.Status` with which they ended.
-        memory_curvature: Where the rule keeps its step as `memory`, the last step's curvature
-            under this operator. The damping rule then learns how that step did on this batch.
-            NaN stands for unknown.
-        damping_share: Replaces λ‖step‖² / `curvature` in the damping rule's `Review`.
-        is_averaged: Whether the step follows an average of gradients. The reduction ratio is then
-            taken after the learning rate, which saves a forward pass.
     """
 
     step: PyTree
@@ -97,156 +78,16 @@ class Proposal(NamedTuple):
     memory: PyTree
     cg_iterations: Array
     cg_status: Array
-    memory_curvature: Array | None = None
-    damping_share: Array | None = None
-    is_averaged: Array | bool = False
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Objective:
-    """What the optimizer minimizes, and the matrix that it takes for its curvature."""
-
-    forward_fn: Function
-    loss_fn: Function
-    curvature: Curvature
-    weight_decay: Any
-    weight_decay_mask: PyTree
-    split_options: dict[str, Any]
-
-    def local_model(
-        self,
-        params: PyTree,
-        grads: PyTree,
-        key: Array,
-        *,
-        batch: PyTree,
-        context: Any,
-        curvature_batch: PyTree,
-        value_fn: Function | None,
-    ) -> LocalModel:
-        """Return the undamped model about `params`."""
-        working = trees.to_real(params)
-        options = {**self.split_options, "context": context}
-        forward_fn = _on_working_form(self.forward_fn, params)
-        matrix_batch = batch if curvature_batch is None else curvature_batch
-        operator = self.curvature.operator(
-            forward_fn,
-            self._loss_for_curvature(batch, curvature_batch),
-            working,
-            key,
-            batch=matrix_batch,
-            **options,
-        )
-        expansion = None
-        if value_fn is not None:
-            judged = _on_working_form(value_fn, params)
-            problem = Problem(
-                judged, lambda value, *_: value, working, axis_name=options["axis_name"]
-            )
-        elif isinstance(self.curvature, GaussNewton) and curvature_batch is None:
-            expansion = operator._expansion()
-            problem = expansion.problem
-        else:
-            if batch is None and curvature_batch is not None:
-                raise ValueError("curvature_batch needs batch or value_fn, to judge the step on.")
-            loss = anchored(self.loss_fn, context)
-            problem = Problem(forward_fn, loss, working, batch=batch, **options)
-
-        if jax.tree.leaves(grads):
-            gradient = trees.to_real(checked_like("grads", grads, params))
-            value = problem.value(working) if expansion is None else expansion.value
-        else:
-            value, gradient = (expansion or Expansion(problem)).value_and_gradient()
-
-        dtype = trees.scalar_dtype(working)
-        value = value.astype(dtype)
-
-        def after(step: PyTree) -> PyTree:
-            # The point is rounded as optax.apply_updates will round it.
-            return trees.to_real(trees.add(params, as_update(step, params)))
-
-        def rounding_cost(step: PyTree) -> Array:
-            if all(leaf.dtype == trees.widened_dtype(leaf) for leaf in jax.tree.leaves(params)):
-                return jnp.zeros((), dtype)
-            return trees.dot(gradient, trees.subtract(trees.subtract(after(step), working), step))
-
-        model = LocalModel(
-            params=working,
-            loss=value,
-            loss_gradient=gradient,
-            value=value,
-            gradient=gradient,
-            operator=operator,
-            damping=jnp.zeros((), dtype),
-            inverse=None,
-            noisy_steps=jnp.int32(0),
-            last_decrease=jnp.zeros((), dtype),
-            value_at=lambda step: problem.value(after(step)).astype(dtype),
-            rounding_cost=rounding_cost,
-        )
-        decay = self._decay_per_leaf(params)
-        if isinstance(self.weight_decay, int | float) and self.weight_decay == 0:
-            return model
-
-        def penalty(point: PyTree) -> Array:
-            return trees.dot(point, jax.tree.map(trees.scale, decay, point)) / 2
-
-        return dataclasses.replace(
-            model,
-            value=value + penalty(working),
-            gradient=trees.add(gradient, jax.tree.map(trees.scale, decay, working)),
-            operator=operator._shifted(decay),
-            value_at=lambda step: model.value_at(step) + penalty(after(step)),
-        )
-
-    def _loss_for_curvature(self, batch: PyTree, curvature_batch: PyTree) -> Function:
-        """Return the loss, scaled so that its sum on `curvature_batch` stands for `batch`."""
-        sizes = [max(example_counts(b).values(), default=0) for b in (batch, curvature_batch)]
-        if self.split_options["reduction"] != "sum" or 0 in sizes or sizes[0] == sizes[1]:
-            return self.loss_fn
-        if not isinstance(self.curvature, GaussNewton | Hessian):
-            raise ValueError(
-                'With reduction="sum", this curvature on a curvature_batch has another scale than '
-                "the gradient. Make the loss a mean over examples."
-            )
-
-        def scaled(*args: Any, **kwargs: Any) -> Any:
-            loss = self.loss_fn(*args, **kwargs)
-            return loss if isinstance(loss, tuple | list) else sizes[0] / sizes[1] * loss
-
-        return functools.update_wrapper(scaled, self.loss_fn, assigned=(), updated=())
-
-    def _decay_per_leaf(self, params: PyTree) -> PyTree:
-        mask = True if self.weight_decay_mask is None else self.weight_decay_mask
-        # An Equinox module of booleans is callable, but it is a mask already.
-        if callable(mask) and jax.tree_util.all_leaves([mask]):
-            mask = mask(params)
-        try:
-            flags = jax.tree.broadcast(mask, params)
-        except ValueError as error:
-            raise ValueError(
-                "weight_decay_mask does not match params. Pass a pytree of booleans with the "
-                "structure of params (or a prefix of it), or a function that returns one."
-            ) from error
-        if any(jnp.ndim(flag) for flag in jax.tree.leaves(flags)):
-            raise ValueError("weight_decay_mask holds an array. Give one boolean for each leaf.")
-        decay = jnp.asarray(self.weight_decay, trees.scalar_dtype(params))
-        return jax.tree.map(lambda flag: jnp.where(flag, decay, 0), flags)
+    # The last step's curvature on this batch, where that step is the memory; NaN if unknown.
+    _memory_curvature: Array | None = None
+    # Replaces λ‖step‖² / curvature as the damping's share.
+    _damping_share: Array | None = None
+    # None where the rule never averages.
+    _pace: Pace | None = None
+    # The step follows an average of gradients, and its curvature is an estimate.
+    _is_averaged: Array | bool = False
 
 
 def length(vector: PyTree) -> Array:
     """Return the norm. `trees.norm` has a wider range, but takes twice as long to compile."""
     return jnp.sqrt(trees.dot(vector, vector))
-
-
-def as_update(step: PyTree, params: PyTree) -> PyTree:
-    """Return a step in working form in the dtypes of the parameters."""
-    return trees.cast_like(trees.from_real(step, params), params)
-
-
-def _on_working_form(fn: Function, params: PyTree) -> Function:
-    def converted(working: PyTree, *args: Any, **kwargs: Any) -> Any:
-        return fn(as_update(working, params), *args, **kwargs)
-
-    # Errors about a missing batch are worked out from the signature.
-    return functools.update_wrapper(converted, fn, assigned=(), updated=())

@@ -30,6 +30,18 @@ class HessianFreeInfo(NamedTuple):
     step_norm: Array
 
 
+class Pace(NamedTuple):
+    """What sets the length of an averaged step.
+
+    Attributes:
+        stiffness: The curvature along the steps, over what the preconditioner expects there.
+        movement: The length that the steps ask for, over the longest that noise allows.
+    """
+
+    stiffness: Array
+    movement: Array
+
+
 class LastStep(NamedTuple):
     """What the next step needs to know of the last one.
 
@@ -39,7 +51,8 @@ class LastStep(NamedTuple):
         predicted_decrease: What the quadratic model promised for the whole proposed step.
         objective: The objective on the last batch, after the step.
         changed_batches: About how many steps in a row have had a new batch.
-        noisy_steps: See `LocalModel`.
+        noisy_steps: About how many steps noise has dominated; 0 on a repeated batch.
+        pace: Running means over the steps of one CG iteration.
     """
 
     memory: PyTree
@@ -48,6 +61,7 @@ class LastStep(NamedTuple):
     objective: Array
     changed_batches: Array
     noisy_steps: Array
+    pace: Pace
 
 
 class HessianFreeState(NamedTuple):

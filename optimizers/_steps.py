@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from curvature import StoppingRule, conjugate_gradient
+from curvature import CGResult, StoppingRule, conjugate_gradient
 from curvature import _trees as trees
-from curvature._operator import is_flat
+from curvature._linear_operator import is_flat
 from curvature._trees import PyTree
 from curvature._validation import checked_like, checked_params
 from optimizers._model import LocalModel, Proposal
@@ -45,12 +45,7 @@ class Backtracking:
         )
         assert solve.iterate_count is not None
         step, _ = _walk_back(solve.iterates, solve.iterate_count, model.value_at)
-        # Negative curvature can stop CG before it has found any way down.
-        is_stuck = trees.dot(descent, step) <= 0
-        fallback = trees.scale(1 / jnp.where(model.damping > 0, model.damping, 1), descent)
-        step, memory = trees.select(is_stuck, (fallback, fallback), (step, solve.solution))
-        curvature = model.operator.gram([step])[0, 0]
-        return Proposal(step, curvature, memory, solve.iterations, solve.status)
+        return _proposal(model, solve, step, solve.solution)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,11 +57,21 @@ class LastIterate:
         solve = conjugate_gradient(
             model.operator, descent, preconditioner=model.inverse, stopping_rule=stopping_rule
         )
-        # Negative curvature in the first direction stops CG at zero, which would be for good.
-        fallback = trees.scale(1 / jnp.where(model.damping > 0, model.damping, 1), descent)
-        step = trees.select(solve.iterations == 0, fallback, solve.solution)
-        curvature = model.operator.gram([step])[0, 0]
-        return Proposal(step, curvature, memory, solve.iterations, solve.status)
+        return _proposal(model, solve, solve.solution, memory)
+
+
+def _proposal(model: LocalModel, solve: CGResult, step: PyTree, memory: PyTree) -> Proposal:
+    # Negative curvature can stop CG before it has found any way down, and would do so for good.
+    is_stuck = trees.dot(model.gradient, step) >= 0
+    fallback = trees.scale(-1 / jnp.where(model.damping > 0, model.damping, 1), model.gradient)
+    step, memory = trees.select(is_stuck, (fallback, fallback), (step, memory))
+    return Proposal(
+        step=step,
+        curvature=model.operator.gram([step])[0, 0],
+        memory=memory,
+        cg_iterations=solve.iterations,
+        cg_status=solve.status,
+    )
 
 
 def cg_backtracking(

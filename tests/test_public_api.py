@@ -37,7 +37,8 @@ def signature_of(function):
         default = DefaultPart(default) if dataclasses.is_dataclass(default) else default
         return parameter.replace(annotation=parameter.empty, default=default)
 
-    return inspect.Signature(map(plain, inspect.signature(function).parameters.values()))
+    parameters = inspect.signature(function).parameters.values()
+    return inspect.Signature([plain(p) for p in parameters if not p.name.startswith("_")])
 
 
 def describe_class(name, cls):

@@ -58,16 +58,16 @@ class Diagonal:
 class SquaredGradients:
     """M = (mean squared per-example gradient + λ)^exponent, as in Martens (2010).
 
-    The mean is estimated without bias from `samples` cotangent passes, each of which gives every
-    example a random sign. That needs no per-example gradients, so it suits any model.
+    The mean is estimated without bias from `num_samples` cotangent passes, each of which gives
+    every example a random sign. That needs no per-example gradients, so it suits any model.
     """
 
     exponent: float = 0.75
-    samples: int = 16
+    num_samples: int = 16
 
     def __post_init__(self) -> None:
         check_fraction("exponent", self.exponent)
-        checked_count("samples", self.samples)
+        checked_count("num_samples", self.num_samples)
 
     def init(self, params: PyTree) -> PyTree:
         return trees.zeros_like(trees.to_real(params))
@@ -77,9 +77,9 @@ class SquaredGradients:
 
         def accumulate(mean: PyTree, sample_key: Array) -> tuple[PyTree, None]:
             squares = jax.tree.map(jnp.square, expansion.gradient_sample(sample_key))
-            return trees.add_scaled(mean, 1 / self.samples, squares), None
+            return trees.add_scaled(mean, 1 / self.num_samples, squares), None
 
-        keys = jax.random.split(key, self.samples)
+        keys = jax.random.split(key, self.num_samples)
         return jax.lax.scan(accumulate, trees.zeros_like(state), keys)[0]
 
     def inverse(self, state: PyTree, operator: Operator) -> Inverse:

@@ -67,7 +67,7 @@ class Kronecker:
     """
 
     max_factor_size: int = 1024
-    sample_every: int = 4
+    sample_every: int = 8
     decay: float = 0.8
     iterations: int = 1
 

@@ -8,7 +8,8 @@ from jax import Array, lax
 
 from curvature import _sharding as sharding
 from curvature import _trees as trees
-from curvature._operator import PRODUCTS_AT_ONCE, Operator
+from curvature._linear_operator import PRODUCTS_AT_ONCE
+from curvature._operator import Operator
 from curvature._trees import PyTree
 from curvature._validation import checked_count
 from curvature.preconditioners._protocol import Inverse, Stateless, on_vectors_of, shifts_of

@@ -7,8 +7,9 @@ import jax
 from jax import Array
 
 from curvature import _trees as trees
+from curvature._linear_operator import is_flat
 from curvature._linearize import LinearMap
-from curvature._operator import Operator, is_flat
+from curvature._operator import Operator
 from curvature._trees import PyTree
 
 

@@ -38,7 +38,7 @@ def coupled_loss(outputs, batch):
 
 def probes(params, batch, **options):
     operator = curvature.gauss_newton(many_layouts, coupled_loss, params, batch=batch, **options)
-    squares = SquaredGradients(samples=1)
+    squares = SquaredGradients(num_samples=1)
     key = jax.random.key(1)
     return operator.sample(key), squares.update(squares.init(params), operator, key)
 

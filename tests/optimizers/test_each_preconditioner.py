@@ -23,6 +23,7 @@ PRECONDITIONERS = [
     preconditioners.Automatic(),
     preconditioners.Kronecker(),
     preconditioners.Diagonal(),
+    preconditioners.SquaredGradients(),
     preconditioners.Nystrom(),
     preconditioners.OutputSpace(),
     None,

@@ -1,5 +1,7 @@
 """`minimize` against SciPy, on a decaying exponential with an offset."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,9 +17,6 @@ pytestmark = pytest.mark.usefixtures("float64")
 TIMES = np.linspace(0, 4, 25)
 START, TRUTH = np.array([1.0, 0.3, 0.0]), np.array([3.0, 1.2, 0.5])
 MAX_STEPS = 400
-damping_cycles = pytest.mark.xfail(
-    strict=True, reason="one λ cannot suit a stiff and a soft parameter"
-)
 
 
 def curve(params, times, xp=np):
@@ -81,15 +80,13 @@ def test_a_start_at_the_minimum_has_converged(start):
     assert_close(result.params, start, 1e-7)
 
 
-@pytest.mark.parametrize(
-    "units",
-    [pytest.param((1e6, 1e-6, 1), marks=damping_cycles), (1e-8, 1, 1e4), (1, 1e9, 1), (1, 1e-9, 1)],
-    ids=str,
-)
-def test_badly_scaled_parameters_are_each_fitted(units):
-    result = fit(units=units)
-    assert result.status == Status.CONVERGED
-    np.testing.assert_allclose(result.params / units, SOLUTION, rtol=1e-6)
+@pytest.mark.parametrize("first_unit", [1e-8, 1e-3, 1, 1e6])
+def test_badly_scaled_parameters_are_each_fitted(first_unit):
+    for others in itertools.product([1e-9, 1e-6, 1, 1e4, 1e9], repeat=2):
+        units = first_unit, *others
+        result = fit(units=units)
+        assert result.status == Status.CONVERGED, units
+        np.testing.assert_allclose(result.params / units, SOLUTION, rtol=1e-6, err_msg=str(units))
 
 
 def test_a_loose_tolerance_stops_sooner():

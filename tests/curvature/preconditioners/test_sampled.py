@@ -130,7 +130,7 @@ def test_squared_gradients_converges_to_the_formula_of_martens():
     @jax.jit
     def diagonals():
         operator = curvature.gauss_newton(forward_fn, loss_fn, params, batch=batch, damping=0.01)
-        inverse = learn(SquaredGradients(samples=4000), operator, 1)
+        inverse = learn(SquaredGradients(num_samples=4000), operator, 1)
         expected = (jnp.mean(jax.vmap(gradient_of)(batch) ** 2, 0) + 0.01) ** 0.75
         return 1 / inverse(jnp.ones_like(expected)), expected
 

@@ -1,0 +1,104 @@
+"""Steps along an average of the gradients, for when noise dominates a single one.
+
+The constants were chosen on the benchmarks; docs/algorithm.md gives the reasons.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from curvature import _trees as trees
+from curvature._trees import PyTree
+from optimizers._line_search import SearchResult
+from optimizers._model import LocalModel, Proposal, length
+from optimizers._state import Pace
+
+# Averaging begins after this many noisy steps, and then sets in gradually. While the gradient
+# changes faster than its noise, a stale one drives units into saturation.
+_PATIENCE = 4
+_RAMP_STEPS = 20
+MAX_NOISY_STEPS = 200
+# The longest step, as a fraction of the parameters, at the first noisy step and at the last.
+_MAX_MOVEMENT = 0.027, 0.012
+# Parameters that start near zero are no measure for their steps, so the limit cuts no further.
+_DEEPEST_CUT = 1 / 4
+
+# Each range below runs from its value for steps of up to half that limit to its value at the limit.
+# The weight of the past in the average.
+_AVERAGING = 0.96, 0.9
+# The weight of the newest gradient, on top of its place in the average. It keeps the stiff
+# directions, which one step can settle, from ringing.
+_FRESHNESS = 0.03, 0.1
+# The step, as a multiple of the best length for the average.
+_STRETCH = 1.5, 0.9
+# The least damping, as a fraction of the mean curvature.
+_DAMPING_FLOOR = 0.001, 0.1
+
+# The weight of one step in the running means of the pace, and the most that it may report.
+_STIFFNESS_GAIN, _MAX_SURPRISE = 0.1, 10
+_MOVEMENT_GAIN, _MAX_EXCESS = 0.2, 2
+
+
+def is_on(noisy_steps: Array) -> Array:
+    return noisy_steps > _PATIENCE
+
+
+def blend(model: LocalModel, memory: PyTree) -> tuple[PyTree, PyTree]:
+    """Return the gradient to follow and the next average. Until averaging is on, both are g."""
+    averaged_steps = (model._last.noisy_steps - _PATIENCE - 1).astype(model.value.dtype)
+    past = jnp.clip(averaged_steps / _RAMP_STEPS, 0, 1) * _within(_AVERAGING, model)
+    lag = trees.subtract(memory, model.gradient)
+    followed = trees.add_scaled(model.gradient, (1 - _within(_FRESHNESS, model)) * past, lag)
+    return followed, trees.add_scaled(model.gradient, past, lag)
+
+
+def step_against(model: LocalModel, uphill: PyTree, alignment: Array) -> tuple[PyTree, Array, Pace]:
+    """Return a step against M⁻¹ḡ, its expected curvature and its pace. `alignment` is ḡᵀM⁻¹ḡ."""
+    stiffness = model._last.pace.stiffness
+    # An average that points uphill on this batch waits for the next one.
+    goes_down = (trees.dot(model.gradient, uphill) > 0) & (stiffness > 0)
+    wanted = jnp.where(goes_down, _within(_STRETCH, model) / stiffness, 0)
+    excess = movement(model, wanted * length(uphill))
+    multiple = wanted * jnp.clip(1 / excess, _DEEPEST_CUT, 1)
+    curvature = multiple**2 * stiffness * alignment
+    return trees.scale(-multiple, uphill), curvature, Pace(stiffness, excess)
+
+
+def movement(model: LocalModel, step_length: Array) -> Array:
+    """Return a length as a multiple of the longest step that noise allows."""
+    # A mean of the roots of the leaves' sizes, which neither a few large nor zero leaves rule.
+    count = max(trees.size(model.params), 1)
+    leaves = jax.tree.leaves(model.params)
+    roots = sum(leaf.size**0.75 / count * jnp.sqrt(length(leaf)) for leaf in leaves)
+    first, last = _MAX_MOVEMENT
+    age = model._last.noisy_steps.astype(step_length.dtype) / MAX_NOISY_STEPS
+    limit = (first + age * (last - first)) * count**0.5 * roots**2
+    return jnp.where(step_length == 0, 0, step_length / limit)
+
+
+def next_pace(model: LocalModel, proposal: Proposal, search: SearchResult) -> Pace:
+    """Correct the stiffness by the curvature that the line search met, which takes no pass."""
+    assert proposal._pace is not None
+    rate, step, old = search.rate, proposal.step, model._last.pace.movement
+    expected = rate**2 * proposal.curvature / 2
+    slope = rate * trees.dot(model.gradient, step) + model._rounding_cost(trees.scale(rate, step))
+    met = jnp.abs(search.value - model.value - slope)
+    met += rate**2 * model.damping * trees.dot(step, step) / 2
+    is_measured = proposal._is_averaged & (expected > model._rounding)
+    surprise = jnp.where(is_measured, jnp.fmin(met / expected, _MAX_SURPRISE), 1)
+    return Pace(
+        stiffness=proposal._pace.stiffness * (1 + _STIFFNESS_GAIN * (surprise - 1)),
+        movement=old + _MOVEMENT_GAIN * (jnp.fmin(proposal._pace.movement, _MAX_EXCESS) - old),
+    )
+
+
+def damping_floor(model: LocalModel) -> Array | float:
+    """Return the least λ for changing batches, or NaN if the mean curvature is not known."""
+    if model.inverse is None or model.inverse.mean_curvature is None:
+        return jnp.nan
+    return model.inverse.mean_curvature * _within(_DAMPING_FLOOR, model, power=2)
+
+
+def _within(ends: tuple[float, float], model: LocalModel, power: int = 1) -> Array:
+    caution = jnp.clip(2 * model._last.pace.movement - 1, 0, 1)
+    return ends[0] + caution**power * (ends[1] - ends[0])
