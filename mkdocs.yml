@@ -3,12 +3,13 @@ site_description: Exact curvature products and Hessian-free optimization for JAX
 # The built site can then be opened as files, without a server.
 use_directory_urls: false
 hooks: [docs/hooks.py]
+extra_css: [site.css]
 exclude_docs: |
   hooks.py
   __pycache__/
 
 nav:
-  - index.md
+  - Overview: index.md
   - Training:
       - When to use it: choosing.md
       - migrating.md
@@ -53,6 +54,7 @@ plugins:
         python:
           paths: [.]
           options:
+            extensions: ["docs/hooks.py:HidePrivateFields"]
             filters: ["!^_"]
             members_order: alphabetical
             merge_init_into_class: true

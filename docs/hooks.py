@@ -1,13 +1,16 @@
 """MkDocs hooks that let the same Markdown serve in the repository and as a site that works offline.
 
 Formulas become MathML while the site is built. Files outside docs/ that a page links to, such as
-the examples, are brought into the site under repository/.
+the examples, are brought into the site under repository/. The API reference leaves out the private
+fields of dataclasses.
 """
 
 import html
 import re
 from pathlib import Path
+from typing import Any
 
+import griffe
 from latex2mathml.converter import convert
 from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import File, Files
@@ -17,6 +20,16 @@ ROOT = Path(__file__).parent.parent
 OUTWARD_LINK = re.compile(r"\]\(\.\./([^)#]+)")
 IMAGE = re.compile(r"!\[[^]]*\]\(([^)]+)\)")
 FORMULA = re.compile(r'<(span|div) class="arithmatex">\\[(\[](.*?)\\[)\]]</\1>', re.DOTALL)
+
+
+class HidePrivateFields(griffe.Extension):
+    """A dataclass's signature is made from its fields, and `filters` does not reach into it."""
+
+    def on_class_members(self, *, cls: griffe.Class, **unused: Any) -> None:
+        for name, member in list(cls.members.items()):
+            # A lone underscore marks where the keyword-only fields begin.
+            if member.is_attribute and name.startswith("_") and name != "_":
+                cls.del_member(name)
 
 
 def place_in_site(path: str) -> str:
@@ -46,6 +59,8 @@ def on_page_content(content: str, page: Page, config: MkDocsConfig, files: Files
     def render(formula: re.Match[str]) -> str:
         is_block = formula[1] == "div"
         mathml = convert(html.unescape(formula[2]), display="block" if is_block else "inline")
+        # As an identifier, it would run into its argument.
+        mathml = mathml.replace("<mi>log</mi>", '<mo lspace="0.17em" rspace="0.17em">log</mo>')
         return f"<p>{mathml}</p>" if is_block else mathml
 
     return FORMULA.sub(render, content)
