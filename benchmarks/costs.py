@@ -20,7 +20,7 @@ from curvature.preconditioners import Kronecker
 ROUNDS = 5
 ITERATIONS = 10
 # Enough steps to include the samples and the turns of the bases that steps pay for in between.
-STEPS = 12
+STEPS = 24
 WARM_STEPS = 36
 AUTOENCODER = (784, 1000, 500, 250, 30, 250, 500, 1000, 784)
 

@@ -19,18 +19,20 @@ _PATIENCE = 4
 _RAMP_STEPS = 20
 MAX_NOISY_STEPS = 200
 # The longest step, as a fraction of the parameters, at the first noisy step and at the last.
-_MAX_MOVEMENT = 0.027, 0.012
+_MAX_MOVEMENT = 0.024, 0.013
+# Before averaging sets in, steps on changing batches may be this many times as long.
+_EARLY_MOVEMENT = 2
 # Parameters that start near zero are no measure for their steps, so the limit cuts no further.
 _DEEPEST_CUT = 1 / 4
 
 # Each range below runs from its value for steps of up to half that limit to its value at the limit.
 # The weight of the past in the average.
-_AVERAGING = 0.96, 0.9
+_AVERAGING = 0.96, 0.92
 # The weight of the newest gradient, on top of its place in the average. It keeps the stiff
 # directions, which one step can settle, from ringing.
 _FRESHNESS = 0.03, 0.1
 # The step, as a multiple of the best length for the average.
-_STRETCH = 1.5, 0.9
+_STRETCH = 1.8, 0.75
 # The least damping, as a fraction of the mean curvature.
 _DAMPING_FLOOR = 0.001, 0.1
 
@@ -64,6 +66,15 @@ def step_against(model: LocalModel, uphill: PyTree, alignment: Array) -> tuple[P
     return trees.scale(-multiple, uphill), curvature, Pace(stiffness, excess)
 
 
+def early_cut(model: LocalModel, excess: Array) -> Array:
+    """Return the part to keep of a step that is not averaged, given its `movement`.
+
+    The first steps rest on a few samples of the curvature, and move far where those saw none.
+    """
+    may_be_noisy = (model._changed_batches > 0) | (model._last.objective == 0)
+    return jnp.where(may_be_noisy, jnp.clip(_EARLY_MOVEMENT / excess, _DEEPEST_CUT, 1), 1)
+
+
 def movement(model: LocalModel, step_length: Array) -> Array:
     """Return a length as a multiple of the longest step that noise allows."""
     # A mean of the roots of the leaves' sizes, which neither a few large nor zero leaves rule.
@@ -79,13 +90,17 @@ def movement(model: LocalModel, step_length: Array) -> Array:
 def next_pace(model: LocalModel, proposal: Proposal, search: SearchResult) -> Pace:
     """Correct the stiffness by the curvature that the line search met, which takes no pass."""
     assert proposal._pace is not None
-    rate, step, old = search.rate, proposal.step, model._last.pace.movement
+    rate, step, old = search.trial_rate, proposal.step, model._last.pace.movement
     expected = rate**2 * proposal.curvature / 2
     slope = rate * trees.dot(model.gradient, step) + model._rounding_cost(trees.scale(rate, step))
-    met = jnp.abs(search.value - model.value - slope)
+    met = jnp.maximum(search.trial_value - model.value - slope, 0)
     met += rate**2 * model.damping * trees.dot(step, step) / 2
-    is_measured = proposal._is_averaged & (expected > model._rounding)
-    surprise = jnp.where(is_measured, jnp.fmin(met / expected, _MAX_SURPRISE), 1)
+    # Steps too short to measure grow, or a stiffness that is too high would stay so for good.
+    unmeasured = jnp.minimum(1 / proposal._pace.stiffness, 1)
+    surprise = jnp.where(expected > model._rounding, met / expected, unmeasured)
+    surprise = jnp.where(
+        proposal._is_averaged & (expected > 0), jnp.fmin(surprise, _MAX_SURPRISE), 1
+    )
     return Pace(
         stiffness=proposal._pace.stiffness * (1 + _STIFFNESS_GAIN * (surprise - 1)),
         movement=old + _MOVEMENT_GAIN * (jnp.fmin(proposal._pace.movement, _MAX_EXCESS) - old),

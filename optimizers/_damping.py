@@ -36,6 +36,10 @@ class LevenbergMarquardt:
 
     factor: float = 1.5
 
+    def __post_init__(self) -> None:
+        if not self.factor >= 1:
+            raise ValueError(f"factor is {self.factor}. Pass a number of at least 1.")
+
     def update(self, damping: Array, review: Review) -> Array:
         ratio = review.reduction_ratio
         kept_or_lowered = jnp.where(ratio > 3 / 4, damping / self.factor, damping)
@@ -53,7 +57,9 @@ class NoiseAware:
     """
 
     def update(self, damping: Array, review: Review) -> Array:
-        factor = jnp.where(review.is_noisy, _against_noise(review), _against_nonlinearity(review))
+        factor = jnp.where(
+            review.batch_changes, _against_noise(review), _against_nonlinearity(review)
+        )
         return damping * factor
 
 
@@ -98,7 +104,8 @@ def adapt(rule: AnyDampingRule, damping: Array, review: Review) -> Array:
     if rule is None:
         return damping
     new = rule(damping, review.reduction_ratio) if callable(rule) else rule.update(damping, review)
-    return keep_in_range(jnp.asarray(new, damping.dtype))
+    # A rule may pass on a ratio of NaN, which would then refuse every later step.
+    return keep_in_range(jnp.where(jnp.isnan(new), 2 * damping, new).astype(damping.dtype))
 
 
 def initial_damping(

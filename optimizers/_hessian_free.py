@@ -41,10 +41,22 @@ def hessian_free(
 ) -> optax.GradientTransformationExtraArgs:
     """Return a Hessian-free optimizer whose defaults need no tuning.
 
-    Each step approximately minimizes gᵀs + ½sᵀ(G + λI)s, where G is the curvature on the batch.
-    With the default line search, the update never raises the objective on its own batch beyond
-    rounding. NaN or ∞ in the loss, the gradient or a product gives a zero update, and leaves the
-    state as it was but for `count` and `info`.
+    Each step approximately minimizes gᵀs + ½sᵀ(G + λI)s, where G is the curvature on the batch and
+    g the gradient or, once noise dominates a large problem, an average of gradients. A step of a
+    large problem then costs about two gradients. With the default line search, the update never
+    raises the objective on its own batch beyond rounding. NaN or ∞ in the loss, the gradient or a
+    product gives a zero update, and never enters the state but for `info`.
+
+    >>> import jax.numpy as jnp
+    >>> import optimizers
+    >>> optimizer = optimizers.hessian_free(
+    ...     lambda params, batch: batch["x"] * params,
+    ...     lambda outputs, batch: jnp.mean((outputs - batch["y"]) ** 2),
+    ... )
+    >>> params, batch = jnp.array(0.0), {"x": jnp.array([1.0, 2.0]), "y": jnp.array([3.0, 6.0])}
+    >>> updates, state = optimizer.update(None, optimizer.init(params), params, batch=batch)
+    >>> print(f"{state.info.loss:.1f} {updates:.2f}")  # the fit is 3, and λ = G / 10 at first
+    22.5 2.73
 
     Call it as `update(grads, state, params, batch=batch)`. `grads` is the gradient of the loss on
     the whole batch, reduced across devices and without weight decay; for complex parameters, the
@@ -65,7 +77,7 @@ def hessian_free(
         preconditioner: See `curvature.preconditioners`. None runs plain CG.
         stopping_rule: When CG stops. None spends the budget that the preconditioner asks for.
         step_rule: How the step is chosen. None takes the last iterate of CG, started at zero.
-        line_search: None takes every finite step, even uphill.
+        line_search: An `Armijo`. None takes every finite step, even uphill.
         damping_rule: A `DampingRule`, or a function `(damping, reduction_ratio) -> damping`. None
             keeps λ fixed.
         reduction: Whether a scalar loss is a "mean" or a "sum" over examples.

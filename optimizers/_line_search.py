@@ -70,8 +70,9 @@ class Armijo:
 
     def _search(self, model: LocalModel, proposal: Proposal, learning_rate: Array) -> SearchResult:
         slope = jnp.minimum(trees.dot(model.gradient, proposal.step), 0)
-        # Judging an averaged step after the learning rate saves a forward pass.
-        trial_rate = jnp.where(proposal._is_averaged, learning_rate, 1)
+        # Judging an averaged step after the learning rate saves a forward pass, but a much shorter
+        # step would lose its curvature in rounding.
+        trial_rate = jnp.where(proposal._is_averaged & (learning_rate > 0.1), learning_rate, 1)
         bend = None
         if self.corrections and model.inverse is not None and model.inverse.exact:
             bend = _find_bend(model, proposal.step, self.corrections)

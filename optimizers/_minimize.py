@@ -19,6 +19,8 @@ _STALLED_STEPS = 2
 # A stall that the undamped model does not confirm is λ's doing, so λ is cut by this factor.
 _DAMPING_CUT = 1e-3
 _NON_FINITE_STEPS = 3
+# A single CG iteration finds only a part of what is left, so its trial must show far less.
+_ROUGH_MARGIN = 0.01
 
 
 class FitResult(NamedTuple):
@@ -61,7 +63,14 @@ def minimize(
     After two steps that each moved the parameters by less than `rtol` of their norm and lowered the
     loss by less than `rtol` of itself, a step without damping is tried and thrown away. The fit has
     converged if that step is accepted and, before any shortening or learning rate, is as short or
-    promises as little. The minimum is a local one.
+    promises as little. The minimum is a local one. Unless the preconditioner is exact, that step
+    can miss a decrease along very flat directions: lower `rtol`, or give CG more iterations.
+
+    >>> import jax.numpy as jnp
+    >>> import optimizers
+    >>> optimizer = optimizers.hessian_free(lambda x: x**2, lambda square: (square - 2) ** 2)
+    >>> print(f"{optimizers.minimize(optimizer, jnp.array(1.0)).params:.4f}")
+    1.4142
 
     Args:
         optimizer: `hessian_free` or `martens_hessian_free`, alone or inside optax's wrappers.
@@ -87,9 +96,10 @@ def minimize(
 
         short, little = tolerance * trees.norm(carry.params), tolerance * jnp.abs(info.loss)
         stalls = (info.step_norm <= short) & (before.info.loss - info.loss <= little)
-        is_final = (info.step_norm < last_step.rate * short) | (
-            last_step.predicted_decrease <= little
-        )
+        is_rough = (info.cg_iterations == 1) & (info.cg_status == Status.MAX_ITERATIONS)
+        margin = jnp.where(is_rough, _ROUGH_MARGIN, 1)
+        is_final = info.step_norm < margin * last_step.rate * short
+        is_final |= last_step.predicted_decrease <= margin * little
         is_non_finite = info.cg_status == Status.NON_FINITE
         after_step = carry._replace(
             params=optax.apply_updates(carry.params, updates),

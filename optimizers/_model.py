@@ -13,6 +13,8 @@ from curvature._trees import PyTree
 from curvature.preconditioners import Inverse
 from optimizers._state import LastStep, Pace
 
+_MAX_CHANGED_BATCHES = 16
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LocalModel:
@@ -49,6 +51,18 @@ class LocalModel:
         """The largest change in the objective that rounding alone is taken to explain."""
         from_params = length(jax.tree.map(jnp.multiply, self.gradient, self.params))
         return 8 * trees.epsilon(self.params) * (jnp.abs(self.value) + from_params)
+
+    @property
+    def _changed_batches(self) -> Array:
+        """Count the steps whose objective did not start where the last one ended.
+
+        An agreement only halves the count, since two batches may agree by chance.
+        """
+        last = self._last
+        tolerance = self._rounding + jnp.abs(last.predicted_decrease) / 100
+        has_changed = (jnp.abs(self.value - last.objective) > tolerance) & (last.objective != 0)
+        raised = jnp.minimum(last.changed_batches + 1, _MAX_CHANGED_BATCHES)
+        return jnp.where(has_changed, raised, last.changed_batches // 2)
 
     def _damped(self, damping: Array) -> "LocalModel":
         operator = self.operator.damped(damping)

@@ -11,7 +11,6 @@ from optimizers._line_search import SearchResult
 from optimizers._model import LocalModel, Proposal
 from optimizers._state import LastStep
 
-_MAX_CHANGED_BATCHES = 16
 # Below this transfer ratio, most of a step went into the noise of its batch.
 _NOISY_TRANSFER = 0.4
 
@@ -27,7 +26,7 @@ class Review:
             NaN if the objective after the step is, and 1 if both decreases are lost in rounding.
         search_fraction: The part of the step that the line search kept; 0 if it was refused.
         damping_share: How much of the step's curvature is damping, from 0 to 1.
-        is_noisy: Whether the batch changes from step to step.
+        batch_changes: Whether the batch changes from step to step.
         transfer_ratio: The last step's decrease on this batch, which it had not seen, over the
             decrease predicted on its own. It is 1 or more without noise, and below 0 where the step
             fitted noise. It is NaN for averaged steps, and with step rules other than `Subspace`.
@@ -36,13 +35,14 @@ class Review:
     reduction_ratio: Array
     search_fraction: Array
     damping_share: Array
-    is_noisy: Array
+    batch_changes: Array
     transfer_ratio: Array
-    _last_rate: Array
-    # The decrease on the step's own batch, as a fraction of the objective.
-    _progress: Array
+    _last_rate: Array | float = 1.0
+    # The decrease on the step's own batch, as a fraction of the objective; NaN unless the solve is
+    # exact, since a rough one can gain little for other reasons than λ.
+    _progress: Array | float = jnp.nan
     # λ over the least that noise calls for; NaN unless the preconditioner knows the mean curvature.
-    _damping_over_floor: Array
+    _damping_over_floor: Array | float = jnp.nan
 
 
 def review_step(model: LocalModel, proposal: Proposal, search: SearchResult) -> Review:
@@ -53,14 +53,17 @@ def review_step(model: LocalModel, proposal: Proposal, search: SearchResult) -> 
     # held back until it stayed on the same stair, more damping would only keep it there.
     is_stranded = (share > 1 / 2) & (search.value == model.value)
     is_stranded &= (search.fraction > 0) & (search.fraction < 1)
+    # The trial does not depend on the learning rate.
+    reached = jnp.where(search.fraction < 1, search.value, search.trial_value)
+    is_exact = model.inverse is not None and model.inverse.exact
     return Review(
         reduction_ratio=jnp.where(is_stranded, 1, _reduction_ratio(model, proposal, search)),
         search_fraction=jnp.where(is_stranded, 1, search.fraction),
         # Without a step, or along negative curvature, λ is all that holds the step.
         damping_share=jnp.where(share >= 0, jnp.minimum(share, 1), 1),
-        is_noisy=_count_changed_batches(model) > 0,
+        batch_changes=model._changed_batches > 0,
         transfer_ratio=_transfer_ratio(model, proposal),
-        _progress=jnp.abs(1 - search.value / model.value),
+        _progress=jnp.abs(1 - reached / model.value) if is_exact else jnp.nan,
         _last_rate=model._last.rate,
         _damping_over_floor=model.damping / averaging.damping_floor(model),
     )
@@ -71,34 +74,25 @@ def remember_step(
 ) -> LastStep:
     accepted = search.fraction > 0
     last = model._last
-    # A short last batch may be solved exactly, and then leaves no average in the memory.
-    noisy_steps, pace = jnp.zeros_like(last.noisy_steps), last.pace
-    if proposal._pace is not None:
+    had_average = averaging.is_on(last.noisy_steps)
+    if proposal._pace is None:
+        # A short last batch may be solved exactly. The average outlasts a few such steps.
+        noisy_steps, pace = last.noisy_steps // 2, last.pace
+        memory = trees.select(had_average, last.memory, proposal.memory)
+    else:
         noisy_steps = _count_noisy_steps(last.noisy_steps, review)
-        pace = averaging.next_pace(model, proposal, search)
-    # Once averaging ends, the memory must not be taken for a step.
-    keeps_memory = accepted & (averaging.is_on(noisy_steps) | ~jnp.asarray(proposal._is_averaged))
+        pace, memory = averaging.next_pace(model, proposal, search), proposal.memory
+    # Once averaging ends, the average must not be taken for a step.
+    keeps_memory = accepted & (averaging.is_on(noisy_steps) | ~had_average)
     return LastStep(
-        memory=trees.select(keeps_memory, proposal.memory, trees.zeros_like(last.memory)),
+        memory=trees.select(keeps_memory, memory, trees.zeros_like(last.memory)),
         rate=search.rate,
         predicted_decrease=model._predicted_decrease(proposal.step, proposal.curvature),
         objective=jnp.where(accepted, search.value, model.value),
-        changed_batches=_count_changed_batches(model),
+        changed_batches=model._changed_batches,
         noisy_steps=noisy_steps,
         pace=pace,
     )
-
-
-def _count_changed_batches(model: LocalModel) -> Array:
-    """Count the steps whose objective did not start where the last one ended.
-
-    An agreement only halves the count, since two batches may agree by chance.
-    """
-    last = model._last
-    tolerance = model._rounding + last.predicted_decrease / 100
-    has_changed = (jnp.abs(model.value - last.objective) > tolerance) & (last.objective != 0)
-    raised = jnp.minimum(last.changed_batches + 1, _MAX_CHANGED_BATCHES)
-    return jnp.where(has_changed, raised, last.changed_batches // 2)
 
 
 def _count_noisy_steps(count: Array, review: Review) -> Array:
@@ -107,10 +101,11 @@ def _count_noisy_steps(count: Array, review: Review) -> Array:
     Averaged steps are not measured, and all count up.
     """
     transfers = review.transfer_ratio > _NOISY_TRANSFER
-    counted = jnp.clip(jnp.where(transfers, count - 1, count + 1), 0, averaging.MAX_NOISY_STEPS)
+    change = jnp.where(transfers, -1, 1) * (review._last_rate > 0)
+    counted = jnp.clip(count + change, 0, averaging.MAX_NOISY_STEPS)
     # A step that had to be cut suggests an average that has gone stale.
     went_wrong = ~(review.reduction_ratio > 0) | (review.search_fraction < 1)
-    return jnp.where(review.is_noisy, jnp.where(went_wrong, counted * 3 // 4, counted), 0)
+    return jnp.where(review.batch_changes, jnp.where(went_wrong, counted * 3 // 4, counted), 0)
 
 
 def _reduction_ratio(model: LocalModel, proposal: Proposal, search: SearchResult) -> Array:
@@ -130,4 +125,5 @@ def _transfer_ratio(model: LocalModel, proposal: Proposal) -> Array:
     last = model._last
     gain = -model._predicted_decrease(last.memory, proposal._memory_curvature, -last.rate)
     promised = last.rate * last.predicted_decrease
-    return gain / jnp.where(promised > 0, promised, jnp.inf)
+    ratio = gain / jnp.where(promised > 0, promised, jnp.inf)
+    return jnp.where(averaging.is_on(last.noisy_steps), jnp.nan, ratio)

@@ -13,8 +13,8 @@ class HessianFreeInfo(NamedTuple):
     Attributes:
         loss: The loss before the step, without weight decay.
         accepted: False if the update was zero because of NaN, ∞ or a failed line search.
-        reduction_ratio: Actual over predicted decrease, for the first length that was tried. Zero
-            where it is undefined.
+        reduction_ratio: Actual over predicted decrease, for the first length that was tried. It is
+            0 after NaN or ∞, and 1 for a step too short to measure.
         cg_iterations: The number of CG iterations.
         cg_status: A `curvature.Status`. `NON_FINITE` also marks a bad loss or gradient.
         gradient_norm: The norm of the gradient, without weight decay.
@@ -52,7 +52,7 @@ class LastStep(NamedTuple):
         objective: The objective on the last batch, after the step.
         changed_batches: About how many steps in a row have had a new batch.
         noisy_steps: About how many steps noise has dominated; 0 on a repeated batch.
-        pace: Running means over the steps of one CG iteration.
+        pace: Running means, kept while the budget is one CG iteration.
     """
 
     memory: PyTree
@@ -70,7 +70,7 @@ class HessianFreeState(NamedTuple):
     Attributes:
         count: The number of updates, refused ones included; a schedule is read at this count.
         damping: λ. With `init_damping=None` it is zero until the first step has set it.
-        last_step: Private.
+        last_step: Opaque. Save it with the rest; its fields are not public.
         preconditioner_state: The preconditioner's own state.
         info: A `HessianFreeInfo`.
     """

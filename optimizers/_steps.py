@@ -12,7 +12,7 @@ from curvature import CGResult, StoppingRule, conjugate_gradient
 from curvature import _trees as trees
 from curvature._linear_operator import is_flat
 from curvature._trees import PyTree
-from curvature._validation import checked_like, checked_params
+from curvature._validation import check_fraction, checked_like, checked_params
 from optimizers._model import LocalModel, Proposal
 
 
@@ -20,7 +20,7 @@ class StepRule(Protocol):
     """Solves the damped model approximately, and proposes a step."""
 
     def propose(self, model: LocalModel, memory: PyTree, stopping_rule: StoppingRule) -> Proposal:
-        """Return a step. `memory` is the last proposal's, and zero at first."""
+        """Return a step. `memory` is the last proposal's, but zero at first and after a refusal."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -32,6 +32,9 @@ class Backtracking:
     """
 
     warm_start: float = 0.95
+
+    def __post_init__(self) -> None:
+        check_fraction("warm_start", self.warm_start)
 
     def propose(self, model: LocalModel, memory: PyTree, stopping_rule: StoppingRule) -> Proposal:
         descent = trees.scale(-1, model.gradient)

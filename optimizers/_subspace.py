@@ -68,7 +68,9 @@ def _iterate_once(model: LocalModel, memory: PyTree) -> Proposal:
         step, curvature = _best_combination(model, [uphill, memory], gram)
         stiffness = jnp.where(gram[0, 0] == 0, 1, jnp.abs(gram[0, 0] / alignment))
         pace = Pace(stiffness, averaging.movement(model, length(step)))
-        return step, curvature, step, gram[1, 1], pace
+        cut = averaging.early_cut(model, pace.movement)
+        step = trees.scale(cut, step)
+        return step, cut**2 * curvature, step, gram[1, 1], pace
 
     is_averaged = averaging.is_on(model._last.noisy_steps)
     step, curvature, kept, memory_curvature, pace = lax.cond(

@@ -46,7 +46,13 @@ def describe_class(name, cls):
         yield from (f"{name}.{member.name} = {member.value}" for member in cls)
         return
     is_protocol = any(base.__name__ == "Protocol" for base in cls.__bases__)
-    yield name if is_protocol else f"{name}{signature_of(cls)}"
+    if cls is optimizers.LocalModel:
+        # Only the optimizer builds it.
+        yield from (f"{name}.{field}" for field in signature_of(cls).parameters)
+    else:
+        yield name if is_protocol else f"{name}{signature_of(cls)}"
+    if cls is curvature.Operator:
+        yield from (f"{name}.{field}" for field in vars(cls(abs, like=1.0)) if field[0] != "_")
     ours = [base for base in cls.__mro__ if base.__module__.startswith(("curvature", "optimizers"))]
     for attribute in sorted({attribute for base in ours for attribute in vars(base)}):
         if not attribute.startswith("_") or attribute in OPERATIONS:

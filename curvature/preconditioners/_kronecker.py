@@ -85,15 +85,18 @@ class Kronecker:
 
     def update(self, state: KroneckerState, operator: Operator, key: Array) -> KroneckerState:
         samples = jax.tree.leaves(trees.to_real(operator.sample(key)))
+        learned = [
+            self._learn(leaf, sample, state.samples)
+            for leaf, sample in zip(state.leaves, samples, strict=True)
+        ]
 
-        def learn() -> KroneckerState:
-            leaves = [
-                _turn_bases(self._learn(leaf, sample, state.samples), state.samples)
-                for leaf, sample in zip(state.leaves, samples, strict=True)
-            ]
+        def accept() -> KroneckerState:
+            leaves = [_turn_bases(leaf, state.samples) for leaf in learned]
             return KroneckerState(state.samples + 1, leaves)
 
-        return lax.cond(jnp.isfinite(trees.dot(samples, samples)), learn, lambda: state)
+        # NaN or ∞ in a factor would show on its diagonal.
+        traces = [(leaf.mean_variance, jax.tree.map(jnp.trace, leaf.factors)) for leaf in learned]
+        return lax.cond(jnp.isfinite(trees.flatten(traces).sum()), accept, lambda: state)
 
     def inverse(self, state: KroneckerState, operator: Operator) -> Inverse:
         shifts = jax.tree.leaves(shifts_of(operator))
@@ -192,7 +195,7 @@ def _allowance_for_sparsity(sample: Array, axis: int) -> Array:
 
 def _whitener(variances: Array) -> Array:
     """Return weights that even out the variances and keep their sum."""
-    relative = jnp.where(variances.sum() > 0, variances / variances.mean(), 1)
+    relative = jnp.where(variances.mean() > 0, variances / variances.mean(), 1)
     weights = 1 / (relative + _WHITENING_FLOOR)
     return jnp.sqrt(weights / (weights * relative).mean())
 

@@ -28,13 +28,17 @@ def excess_loss(params):
     return np.mean((INPUTS @ params - TARGETS) ** 2) / np.mean((INPUTS @ BEST - TARGETS) ** 2) - 1
 
 
-def train(optimizer, params, batches):
+def scan_steps(optimizer, params, batches):
     def step(carry, batch):
         updates, state = optimizer.update(None, carry[1], carry[0], batch=batch)
         return (optax.apply_updates(carry[0], updates), state), state.damping
 
     (params, _), dampings = jax.lax.scan(step, (params, optimizer.init(params)), batches)
-    return np.asarray(params), np.asarray(dampings)
+    return params, dampings
+
+
+def train(optimizer, params, batches):
+    return jax.device_get(scan_steps(optimizer, params, batches))
 
 
 @pytest.mark.parametrize(
@@ -75,3 +79,41 @@ def test_a_summed_loss_takes_its_curvature_batch_as_a_sample_of_the_batch():
     )
     expected = np.linalg.solve(8 * sample["x"].T @ sample["x"], INPUTS.T @ TARGETS)
     np.testing.assert_allclose(updates, expected, atol=1e-4)
+
+
+def test_a_constant_in_the_loss_changes_no_averaged_step(float64):
+    rows = np.random.default_rng(1).integers(len(INPUTS), size=(100, 32))
+    batches = {"x": INPUTS[rows].astype(float), "y": TARGETS[rows].astype(float)}
+
+    @jax.jit
+    def fit(offset):
+        optimizer = optimizers.hessian_free(
+            forward_fn, lambda *args: loss_fn(*args) + offset, preconditioner=Kronecker()
+        )
+        return scan_steps(optimizer, START.astype(float), batches)[0]
+
+    np.testing.assert_allclose(fit(10.0), fit(0.0), atol=1e-6)
+
+
+def test_averaged_steps_keep_going_on_gradients_that_were_clipped():
+    rows = np.random.default_rng(1).integers(len(INPUTS), size=(600, 32))
+    optimizer = optimizers.hessian_free(forward_fn, loss_fn, preconditioner=Kronecker())
+
+    def step(carry, batch):
+        params, state = carry
+        grads = jax.grad(lambda p: loss_fn(forward_fn(p, batch), batch))(params) / 3
+        updates, state = optimizer.update(grads, state, params, batch=batch)
+        return (params + updates, state), state.info.step_norm
+
+    batches = {"x": INPUTS[rows], "y": TARGETS[rows]}
+    (params, _), lengths = jax.lax.scan(step, (START, optimizer.init(START)), batches)
+    assert excess_loss(np.asarray(params)) < 0.4
+    assert lengths[-100:].mean() > lengths[50:150].mean() / 10
+
+
+def test_a_damping_rule_that_returns_nan_doubles_the_damping():
+    optimizer = optimizers.hessian_free(
+        forward_fn, loss_fn, init_damping=1.0, damping_rule=lambda damping, ratio: jnp.nan
+    )
+    _, dampings = train(optimizer, START, {"x": INPUTS[None, :32], "y": TARGETS[None, :32]})
+    assert dampings[0] == 2
