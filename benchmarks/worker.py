@@ -15,8 +15,7 @@ ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
     # glibc would return a step's temporaries of over 32 MiB to the system, and fault them in again.
     "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(2**32),
-    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_TRIM_THRESHOLD_": "2000000000",
 }
 
 

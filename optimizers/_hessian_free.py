@@ -52,11 +52,12 @@ def hessian_free(
     >>> optimizer = optimizers.hessian_free(
     ...     lambda params, batch: batch["x"] * params,
     ...     lambda outputs, batch: jnp.mean((outputs - batch["y"]) ** 2),
+    ...     init_damping=1.0,
     ... )
     >>> params, batch = jnp.array(0.0), {"x": jnp.array([1.0, 2.0]), "y": jnp.array([3.0, 6.0])}
     >>> updates, state = optimizer.update(None, optimizer.init(params), params, batch=batch)
-    >>> print(f"{state.info.loss:.1f} {updates:.2f}")  # the fit is 3, and λ = G / 10 at first
-    22.5 2.73
+    >>> print(f"{state.info.loss:.1f} {updates:.2f}")  # −g / (G + λ) = 15 / (5 + 1)
+    22.5 2.50
 
     Call it as `update(grads, state, params, batch=batch)`. `grads` is the gradient of the loss on
     the whole batch, reduced across devices and without weight decay; for complex parameters, the
