@@ -1,9 +1,9 @@
-"""Vector algebra on pytrees. Nothing here but `flatten` reshapes a leaf, so shardings survive."""
+"""Vector algebra on pytrees. Only `flatten` reshapes a leaf on a mesh, so shardings survive."""
 
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +14,8 @@ from jax.typing import ArrayLike
 from curvature import _sharding as sharding
 
 PyTree = Any
+
+_SMALL_LEAF = 2**15
 
 
 def size(tree: PyTree) -> int:
@@ -83,10 +85,17 @@ def select(condition: ArrayLike, if_true: PyTree, if_false: PyTree) -> PyTree:
 def dot(left: PyTree, right: PyTree) -> Array:
     """Return Re⟨left, right⟩, summed in float32 or wider."""
     dtype = scalar_dtype((left, right))
-    sums = jax.tree.map(
-        lambda x, y: jnp.sum(jnp.real(jnp.conj(x) * y), dtype=dtype), widen(left), widen(right)
-    )
-    return sum(jax.tree.leaves(sums), jnp.zeros((), dtype))
+    # Small leaves are joined, since a kernel for each costs more to compile and start than to run.
+    groups: dict[Hashable, list[tuple[Array, Array]]] = {}
+
+    def collect(x: Array, y: Array) -> None:
+        can_join = x.shape == y.shape and x.size <= _SMALL_LEAF and not sharding.has_mesh((x, y))
+        groups.setdefault((x.dtype, y.dtype) if can_join else len(groups), []).append((x, y))
+
+    jax.tree.map(collect, widen(left), widen(right))
+    pairs = (g[0] if len(g) == 1 else map(flatten, zip(*g, strict=True)) for g in groups.values())
+    sums = (jnp.sum(jnp.real(jnp.conj(x) * y), dtype=dtype) for x, y in pairs)
+    return sum(sums, jnp.zeros((), dtype))
 
 
 def inner_products(lefts: Sequence[PyTree], rights: Sequence[PyTree]) -> Array:
