@@ -97,8 +97,8 @@ class Algorithm:
         matrix_key, sample_key = jax.random.split(_step_key(state.count))
 
         model = self.objective.local_model(params, grads, state.last_step, matrix_key, **given)
-        model = model._damped(self._damping(model, state))
-        model, preconditioner_state = self._precondition(model, state, sample_key)
+        preconditioner_state = self._learn(model, state, sample_key)
+        model = self._damp_and_precondition(model, state.damping, preconditioner_state)
         proposal = self.step_rule.propose(model, state.last_step.memory, self._stopping(model))
         search = self.line_search._search(model, proposal, self._rate(state))
         review = review_step(model, proposal, search)
@@ -118,28 +118,33 @@ class Algorithm:
         updates = trees.select(info.accepted, updates, trees.zeros_like(updates))
         return updates, trees.cast_like(new_state, state)
 
-    def _damping(self, model: LocalModel, state: HessianFreeState) -> Array:
-        if self.init_damping is not None:
-            return state.damping
-        return initial_damping(model, state.damping, self.damping_rule, self.preconditioner)
-
-    def _precondition(
-        self, model: LocalModel, state: HessianFreeState, key: Array
-    ) -> tuple[LocalModel, PyTree]:
+    def _learn(self, model: LocalModel, state: HessianFreeState, key: Array) -> PyTree:
+        """Return the preconditioner's state, once it has seen this step's curvature."""
         preconditioner, old = self.preconditioner, state.preconditioner_state
         if preconditioner is None:
-            return model, None
+            return None
 
         def learn() -> PyTree:
             return preconditioner.update(old, model.operator, key)
 
         is_clean = jnp.isfinite(model.value + model._loss_gradient_norm)
         if hasattr(preconditioner, "is_due"):
-            new = lax.cond(is_clean & preconditioner.is_due(old, state.count), learn, lambda: old)
-        else:
-            new = learn()
-            new = trees.select(is_clean & trees.all_finite(new), new, old)
-        return dataclasses.replace(model, inverse=preconditioner.inverse(new, model.operator)), new
+            return lax.cond(is_clean & preconditioner.is_due(old, state.count), learn, lambda: old)
+        new = learn()
+        return trees.select(is_clean & trees.all_finite(new), new, old)
+
+    def _damp_and_precondition(
+        self, model: LocalModel, damping: Array, learned: PyTree
+    ) -> LocalModel:
+        preconditioner = self.preconditioner
+        if preconditioner is not None and hasattr(preconditioner, "mean_curvature"):
+            mean = preconditioner.mean_curvature(learned, model.operator)
+            model = dataclasses.replace(model, _mean_curvature=mean)
+        if self.init_damping is None:
+            damping = initial_damping(model, damping, self.damping_rule)
+        operator = model.operator.damped(damping)
+        inverse = None if preconditioner is None else preconditioner.inverse(learned, operator)
+        return dataclasses.replace(model, operator=operator, damping=damping, inverse=inverse)
 
     def _stopping(self, model: LocalModel) -> StoppingRule:
         budget = model.inverse.iterations if model.inverse else _UNPRECONDITIONED_ITERATIONS

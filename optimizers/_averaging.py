@@ -54,16 +54,15 @@ def blend(model: LocalModel, memory: PyTree) -> tuple[PyTree, PyTree]:
     return followed, trees.add_scaled(model.gradient, past, lag)
 
 
-def step_against(model: LocalModel, uphill: PyTree, alignment: Array) -> tuple[PyTree, Array, Pace]:
-    """Return a step against M⁻¹ḡ, its expected curvature and its pace. `alignment` is ḡᵀM⁻¹ḡ."""
+def multiple_of_average(
+    model: LocalModel, slope: Array, uphill_length: Array, limit: Array
+) -> tuple[Array, Pace]:
+    """Return how far to go against M⁻¹ḡ, given its slope on this batch and its length."""
     stiffness = model._last.pace.stiffness
     # An average that points uphill on this batch waits for the next one.
-    goes_down = (trees.dot(model.gradient, uphill) > 0) & (stiffness > 0)
-    wanted = jnp.where(goes_down, _within(_STRETCH, model) / stiffness, 0)
-    excess = movement(model, wanted * length(uphill))
-    multiple = wanted * jnp.clip(1 / excess, _DEEPEST_CUT, 1)
-    curvature = multiple**2 * stiffness * alignment
-    return trees.scale(-multiple, uphill), curvature, Pace(stiffness, excess)
+    wanted = jnp.where((slope > 0) & (stiffness > 0), _within(_STRETCH, model) / stiffness, 0)
+    excess = movement(wanted * uphill_length, limit)
+    return wanted * jnp.clip(1 / excess, _DEEPEST_CUT, 1), Pace(stiffness, excess)
 
 
 def early_cut(model: LocalModel, excess: Array) -> Array:
@@ -75,15 +74,18 @@ def early_cut(model: LocalModel, excess: Array) -> Array:
     return jnp.where(may_be_noisy, jnp.clip(_EARLY_MOVEMENT / excess, _DEEPEST_CUT, 1), 1)
 
 
-def movement(model: LocalModel, step_length: Array) -> Array:
-    """Return a length as a multiple of the longest step that noise allows."""
+def longest_step(model: LocalModel) -> Array:
+    """Return the length of the longest step that noise allows."""
     # A mean of the roots of the leaves' sizes, which neither a few large nor zero leaves rule.
     count = max(trees.size(model.params), 1)
     leaves = jax.tree.leaves(model.params)
     roots = sum(leaf.size**0.75 / count * jnp.sqrt(length(leaf)) for leaf in leaves)
     first, last = _MAX_MOVEMENT
-    age = model._last.noisy_steps.astype(step_length.dtype) / MAX_NOISY_STEPS
-    limit = (first + age * (last - first)) * count**0.5 * roots**2
+    age = model._last.noisy_steps.astype(model.value.dtype) / MAX_NOISY_STEPS
+    return (first + age * (last - first)) * count**0.5 * roots**2
+
+
+def movement(step_length: Array, limit: Array) -> Array:
     return jnp.where(step_length == 0, 0, step_length / limit)
 
 
@@ -109,9 +111,9 @@ def next_pace(model: LocalModel, proposal: Proposal, search: SearchResult) -> Pa
 
 def damping_floor(model: LocalModel) -> Array | float:
     """Return the least λ for changing batches, or NaN if the mean curvature is not known."""
-    if model.inverse is None or model.inverse.mean_curvature is None:
+    if model._mean_curvature is None:
         return jnp.nan
-    return model.inverse.mean_curvature * _within(_DAMPING_FLOOR, model, power=2)
+    return model._mean_curvature * _within(_DAMPING_FLOOR, model, power=2)
 
 
 def _within(ends: tuple[float, float], model: LocalModel, power: int = 1) -> Array:

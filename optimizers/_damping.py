@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from curvature import _trees as trees
-from curvature.preconditioners import Automatic, Kronecker, Preconditioner
 from optimizers._model import LocalModel, length
 from optimizers._review import Review
 
@@ -18,6 +17,7 @@ _NEGLIGIBLE_PROGRESS = 1e-5
 _NOISY_SHARE = 0.1
 _TRANSFER_MARGIN = 0.1
 _GAIN = 0.3
+_FIRST_OVER_MEAN = 0.1
 
 
 class DampingRule(Protocol):
@@ -108,25 +108,22 @@ def adapt(rule: AnyDampingRule, damping: Array, review: Review) -> Array:
     return keep_in_range(jnp.where(jnp.isnan(new), 2 * damping, new).astype(damping.dtype))
 
 
-def initial_damping(
-    model: LocalModel, damping: Array, rule: AnyDampingRule, preconditioner: Preconditioner | None
-) -> Array:
-    """Replace a damping of zero by a fraction of the curvature along the gradient."""
-    if isinstance(preconditioner, Automatic):
-        preconditioner = preconditioner.choose(model.operator)
-    # NoiseAware lowers λ quickly, other rules may not.
-    fraction = 0.1 if isinstance(rule, NoiseAware) else 0.01
-    if isinstance(rule, NoiseAware) and isinstance(preconditioner, Kronecker):
-        # A few heavily damped steps do a deep network lasting harm. Here λ can start below the
-        # mean eigenvalue, since it leaps to a floor that the estimated curvature sets.
-        fraction /= trees.size(model.params)
+def initial_damping(model: LocalModel, damping: Array, rule: AnyDampingRule) -> Array:
+    """Replace a damping of zero by a fraction of the curvature."""
 
     def from_curvature() -> Array:
         slope = length(model.gradient)
-        direction = trees.scale(1 / slope, model.gradient)
-        curvature = jnp.abs(model.operator.gram([direction])[0, 0])
         # Where the loss is flat, this gives λ a scale, and the line search does the rest.
         floor = slope / (1 + length(model.params))
+        if model._mean_curvature is not None:
+            # A deep network takes lasting harm from first steps that are damped much more than
+            # this, and from those damped much less, which drive its units into saturation.
+            mean = jnp.maximum(model._mean_curvature, floor / float(trees.size(model.params)))
+            return _FIRST_OVER_MEAN * mean
+        direction = trees.scale(1 / slope, model.gradient)
+        curvature = jnp.abs(model.operator.gram([direction])[0, 0])
+        # NoiseAware lowers λ quickly, other rules may not.
+        fraction = 0.1 if isinstance(rule, NoiseAware) else 0.01
         return jnp.where(slope == 0, 0, fraction * jnp.maximum(curvature, floor))
 
     return lax.cond(damping > 0, lambda: damping, from_curvature)

@@ -1,9 +1,6 @@
 """The named optimizers: one algorithm with two sets of default parts."""
 
-from collections.abc import Callable
-
 import optax
-from jax import Array
 from jax.typing import ArrayLike
 
 from curvature import RelativeProgress, StoppingRule
@@ -14,7 +11,7 @@ from curvature._validation import check_nonnegative
 from curvature.preconditioners import Automatic, Preconditioner, SquaredGradients
 from optimizers._algorithm import Algorithm
 from optimizers._curvatures import Curvature, Function, GaussNewton
-from optimizers._damping import DampingRule, LevenbergMarquardt, NoiseAware
+from optimizers._damping import AnyDampingRule, LevenbergMarquardt, NoiseAware
 from optimizers._line_search import Armijo, NoSearch
 from optimizers._objective import Objective
 from optimizers._steps import Backtracking, LastIterate, StepRule
@@ -34,7 +31,7 @@ def hessian_free(
     stopping_rule: StoppingRule | None = None,
     step_rule: StepRule | None = Subspace(),
     line_search: Armijo | None = Armijo(),
-    damping_rule: DampingRule | Callable[[Array, Array], Array] | None = NoiseAware(),
+    damping_rule: AnyDampingRule = NoiseAware(),
     reduction: Reduction = "mean",
     microbatch_size: int | None = None,
     axis_name: AxisName = None,
@@ -70,8 +67,8 @@ def hessian_free(
         forward_fn: `(params, batch) -> outputs`, any pytree.
         loss_fn: `(outputs, batch) -> scalar` or `(total, weight)`, convex in the outputs.
         learning_rate: A number or a schedule, which scales the step.
-        init_damping: The first λ. None takes it from the curvature along the first gradient. The
-            damping rules multiply λ, so zero stays zero.
+        init_damping: The first λ. None takes it from the curvature's own scale. The damping
+            rules multiply λ, so zero stays zero.
         weight_decay: Adds ½·weight_decay·‖θ‖² to the objective, unlike AdamW's.
         weight_decay_mask: A boolean for each leaf that decays, or a function that returns them.
         curvature: The matrix G.
@@ -130,7 +127,7 @@ def martens_hessian_free(
     stopping_rule: StoppingRule | None = RelativeProgress(),
     step_rule: StepRule | None = Backtracking(),
     line_search: Armijo | None = Armijo(shrink=0.8, max_tries=60, corrections=0),
-    damping_rule: DampingRule | Callable[[Array, Array], Array] | None = LevenbergMarquardt(),
+    damping_rule: AnyDampingRule = LevenbergMarquardt(),
     reduction: Reduction = "mean",
     microbatch_size: int | None = None,
     axis_name: AxisName = None,

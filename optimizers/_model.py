@@ -45,6 +45,8 @@ class LocalModel:
     _last: LastStep
     # step ↦ the first-order decrease that is lost when it is added to half-precision parameters
     _rounding_cost: Callable[[PyTree], Array]
+    # The preconditioner's estimate of the mean eigenvalue without damping, if it has one.
+    _mean_curvature: Array | None = None
 
     @property
     def _rounding(self) -> Array:
@@ -63,10 +65,6 @@ class LocalModel:
         has_changed = (jnp.abs(self.value - last.objective) > tolerance) & (last.objective != 0)
         raised = jnp.minimum(last.changed_batches + 1, _MAX_CHANGED_BATCHES)
         return jnp.where(has_changed, raised, last.changed_batches // 2)
-
-    def _damped(self, damping: Array) -> "LocalModel":
-        operator = self.operator.damped(damping)
-        return dataclasses.replace(self, operator=operator, damping=self.damping + damping)
 
     def _predicted_decrease(self, step: PyTree, curvature: Array, rate: Array | float = 1) -> Array:
         """Return q(0) − q(rate·step) without damping, given the step's damped curvature."""

@@ -1,6 +1,7 @@
 """The default step: a few CG iterations, then the best point in a small subspace."""
 
 import dataclasses
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -42,10 +43,12 @@ class Subspace:
         row = jnp.stack([trees.dot(image, vector) for vector in vectors])
         gram = model.operator.gram(vectors[1:])
         matrix = jnp.block([[row[None, :]], [row[1:, None], gram]])
-        step, curvature = _best_combination(model, vectors, matrix)
+        slopes = jnp.stack([trees.dot(model.gradient, vector) for vector in vectors])
+        weights = _best_weights(model, slopes, matrix)
+        step = trees.combine(weights, vectors)
         return Proposal(
             step=step,
-            curvature=curvature,
+            curvature=_quadratic_form(matrix, weights),
             memory=step,
             cg_iterations=solve.iterations,
             cg_status=solve.status,
@@ -53,40 +56,54 @@ class Subspace:
         )
 
 
+class _Choice(NamedTuple):
+    """A step, as weights of M⁻¹g and of the last step."""
+
+    weights: Array
+    curvature: Array
+    memory_curvature: Array
+    pace: Pace
+
+
 def _iterate_once(model: LocalModel, memory: PyTree) -> Proposal:
     """`memory` is the average gradient once noise dominates, and otherwise the last step."""
     gradient, average = averaging.blend(model, memory)
     uphill = model.inverse(gradient) if model.inverse else gradient
-    alignment = trees.dot(gradient, uphill)
+    vectors = [uphill, memory]
+    alignment, slope = trees.dot(gradient, uphill), trees.dot(model.gradient, uphill)
+    uphill_length, limit = length(uphill), averaging.longest_step(model)
 
-    def follow_average() -> tuple[PyTree, Array, PyTree, Array, Pace]:
-        step, curvature, pace = averaging.step_against(model, uphill, alignment)
-        return step, curvature, average, jnp.nan * curvature, pace
+    # The branches return only scalars: whatever else passes through is copied, and compiled twice.
+    def follow_average() -> _Choice:
+        multiple, pace = averaging.multiple_of_average(model, slope, uphill_length, limit)
+        curvature = multiple**2 * pace.stiffness * alignment
+        return _Choice(jnp.stack([-multiple, 0 * multiple]), curvature, jnp.nan * slope, pace)
 
-    def use_last_step() -> tuple[PyTree, Array, PyTree, Array, Pace]:
-        gram = model.operator.gram([uphill, memory])
-        step, curvature = _best_combination(model, [uphill, memory], gram)
+    def use_last_step() -> _Choice:
+        gram = model.operator.gram(vectors)
+        weights = _best_weights(model, jnp.stack([slope, trees.dot(model.gradient, memory)]), gram)
         stiffness = jnp.where(gram[0, 0] == 0, 1, jnp.abs(gram[0, 0] / alignment))
-        pace = Pace(stiffness, averaging.movement(model, length(step)))
-        cut = averaging.early_cut(model, pace.movement)
-        step = trees.scale(cut, step)
-        return step, cut**2 * curvature, step, gram[1, 1], pace
+        step_length = _quadratic_form(trees.inner_products(vectors, vectors), weights)
+        excess = averaging.movement(jnp.sqrt(jnp.abs(step_length)), limit)
+        weights *= averaging.early_cut(model, excess)
+        return _Choice(weights, _quadratic_form(gram, weights), gram[1, 1], Pace(stiffness, excess))
 
     is_averaged = averaging.is_on(model._last.noisy_steps)
-    step, curvature, kept, memory_curvature, pace = lax.cond(
+    weights, curvature, memory_curvature, pace = lax.cond(
         is_averaged, follow_average, use_last_step
     )
+    step = trees.combine(weights, vectors)
     status = jnp.select(
         [~jnp.isfinite(alignment + curvature), alignment < 0, curvature < 0],
         [Status.NON_FINITE, Status.INDEFINITE_PRECONDITIONER, Status.NEGATIVE_CURVATURE],
         Status.MAX_ITERATIONS,
     )
     # With one iteration, λ shapes the step through the preconditioner.
-    share = model.damping * trees.dot(uphill, uphill) / alignment
+    share = model.damping * uphill_length**2 / alignment
     return Proposal(
         step=step,
         curvature=curvature,
-        memory=kept,
+        memory=trees.select(is_averaged, average, step),
         cg_iterations=jnp.int32(1),
         cg_status=status.astype(jnp.int32),
         _memory_curvature=memory_curvature,
@@ -96,16 +113,16 @@ def _iterate_once(model: LocalModel, memory: PyTree) -> Proposal:
     )
 
 
-def _best_combination(
-    model: LocalModel, vectors: list[PyTree], matrix: Array
-) -> tuple[PyTree, Array]:
-    """Return the model's minimum and its curvature, leaving out zero or dependent vectors."""
-    slopes = jnp.stack([trees.dot(model.gradient, vector) for vector in vectors])
+def _best_weights(model: LocalModel, slopes: Array, matrix: Array) -> Array:
+    """Minimize the model over a few vectors, leaving out those that are zero or dependent."""
     diagonal = jnp.abs(jnp.diag(matrix))
     scales = jnp.where(diagonal == 0, 0, lax.rsqrt(diagonal))
     values, axes = jnp.linalg.eigh(scales[:, None] * matrix * scales[None, :])
     is_independent = jnp.abs(values) > trees.epsilon(model.params) ** 0.5
     with jax.default_matmul_precision("highest"):
         lengths = jnp.where(is_independent, (scales * slopes) @ axes / jnp.abs(values), 0)
-        weights = -scales * (axes @ lengths)
-        return trees.combine(weights, vectors), weights @ matrix @ weights
+        return -scales * (axes @ lengths)
+
+
+def _quadratic_form(matrix: Array, weights: Array) -> Array:
+    return jnp.sum(weights[:, None] * matrix * weights[None, :])

@@ -86,3 +86,8 @@ class Automatic:
     def inverse(self, state: KroneckerState, operator: Operator) -> Inverse:
         chosen = self.choose(operator)
         return chosen.inverse(state if chosen is self.kronecker else None, operator)
+
+    def mean_curvature(self, state: KroneckerState, operator: Operator) -> Array | None:
+        if self.choose(operator) is self.kronecker:
+            return self.kronecker.mean_curvature(state, operator)
+        return None

@@ -111,13 +111,12 @@ class Kronecker:
             vectors, structure = jax.tree.flatten(residual)
             return jax.tree.unflatten(structure, map(solve, vectors, state.leaves, shifts))
 
+        return Inverse(on_vectors_of(operator, apply), iterations=self.iterations)
+
+    def mean_curvature(self, state: KroneckerState, operator: Operator) -> Array:
         sizes = [math.prod(map(len, leaf.variances)) for leaf in state.leaves]
         traces = [size * leaf.mean_variance for size, leaf in zip(sizes, state.leaves, strict=True)]
-        return Inverse(
-            on_vectors_of(operator, apply),
-            iterations=self.iterations,
-            mean_curvature=trees.flatten(traces).sum() / float(sum(sizes)),
-        )
+        return trees.flatten(traces).sum() / float(sum(sizes))
 
     def _init_leaf(self, leaf: Array) -> LeafState:
         def is_factored(length: int) -> bool:

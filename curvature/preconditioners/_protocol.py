@@ -21,34 +21,34 @@ class Inverse:
         apply: The function. It must be linear, symmetric and positive definite.
         iterations: The CG budget that suits it, used unless a stopping rule is given.
         exact: Whether M is the damped matrix itself, up to rounding.
-        mean_curvature: An estimate of the mean eigenvalue without damping, if there is one.
     """
 
     apply: LinearMap
     _: dataclasses.KW_ONLY
     iterations: int = 20
     exact: bool = False
-    mean_curvature: Array | None = None
 
     def __call__(self, residual: PyTree) -> PyTree:
         return self.apply(residual)
 
 
 class Preconditioner(Protocol):
-    """Three methods, called with an operator that includes the damping (`operator.shift`).
+    """Three methods, which the optimizer calls in their order here, and two optional ones.
 
-    To be updated at only some of the optimizer's steps, add `is_due(state, count) -> bool`. The
-    optimizer then leaves it to `update` to keep NaN and ∞ out of the state.
+    With `is_due(state, count) -> bool`, it is updated at only some of the steps, and `update` must
+    keep NaN and ∞ out of the state by itself. With `mean_curvature(state, operator)`, which returns
+    an estimate of the mean eigenvalue or None, the first λ takes no pass, and `NoiseAware` keeps λ
+    above a fraction of that mean on changing batches.
     """
 
     def init(self, params: PyTree) -> PyTree:
         """Return a state that depends on the shapes of the parameters alone."""
 
     def update(self, state: PyTree, operator: Operator, key: Array) -> PyTree:
-        """Return the state after learning from this step's operator."""
+        """Return the state after learning from this step's operator, which is not yet damped."""
 
     def inverse(self, state: PyTree, operator: Operator) -> Inverse:
-        """Return the approximate inverse of the operator."""
+        """Return the approximate inverse of the operator, damping (`operator.shift`) included."""
 
 
 class Stateless:

@@ -117,3 +117,16 @@ def test_a_damping_rule_that_returns_nan_doubles_the_damping():
     )
     _, dampings = train(optimizer, START, {"x": INPUTS[None, :32], "y": TARGETS[None, :32]})
     assert dampings[0] == 2
+
+
+def test_with_kronecker_the_first_damping_is_a_tenth_of_the_mean_eigenvalue():
+    # J is diagonal, so a single sample gives G's diagonal exactly.
+    slopes = np.geomspace(0.1, 10, 20, dtype=np.float32)
+    optimizer = optimizers.hessian_free(
+        lambda params, batch: params * batch,
+        lambda outputs, batch: jnp.sum((outputs - 1) ** 2) / 2,
+        preconditioner=Kronecker(),
+        damping_rule=None,
+    )
+    _, dampings = train(optimizer, np.zeros(20, np.float32), slopes[None])
+    np.testing.assert_allclose(dampings[0], np.mean(slopes**2) / 10, rtol=1e-5)
