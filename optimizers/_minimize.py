@@ -12,15 +12,16 @@ from curvature import Status
 from curvature import _trees as trees
 from curvature._trees import PyTree
 from curvature._validation import check_nonnegative, checked_count, checked_params
+from curvature.preconditioners._exact import _ITERATIONS
 from optimizers._damping import keep_in_range
-from optimizers._state import HessianFreeState
+from optimizers._state import HessianFreeInfo, HessianFreeState
 
 _STALLED_STEPS = 2
 # A stall that the undamped model does not confirm is λ's doing, so λ is cut by this factor.
 _DAMPING_CUT = 1e-3
 _NON_FINITE_STEPS = 3
-# A single CG iteration finds only a part of what is left, so its trial must show far less.
-_ROUGH_MARGIN = 0.01
+# About what a well-conditioned least-squares fit takes at one CG iteration a step.
+_QUICK_STEPS = 20
 
 
 class FitResult(NamedTuple):
@@ -63,8 +64,12 @@ def minimize(
     After two steps that each moved the parameters by less than `rtol` of their norm and lowered the
     loss by less than `rtol` of itself, a step without damping is tried and thrown away. The fit has
     converged if that step is accepted and, before any shortening or learning rate, is as short or
-    promises as little. The minimum is a local one. Unless the preconditioner is exact, that step
-    can miss a decrease along very flat directions: lower `rtol`, or give CG more iterations.
+    promises as little. The minimum is a local one.
+
+    If CG runs out of iterations with a preconditioner that is not exact, that step can miss most of
+    the decrease, so it must be of rounding size. A slow fit then ends in `MAX_ITERATIONS`, even
+    near its minimum. Very flat directions can still hide below that rounding, so use float64 for
+    an ill-conditioned fit.
 
     >>> import jax.numpy as jnp
     >>> import optimizers
@@ -82,7 +87,8 @@ def minimize(
     """
     params = checked_params(params)
     max_steps = checked_count("max_steps", max_steps)
-    tolerance = trees.epsilon(params) ** 0.5 if rtol is None else rtol
+    epsilon = trees.epsilon(params)
+    tolerance = epsilon**0.5 if rtol is None else rtol
     check_nonnegative("rtol", tolerance)
 
     def advance(carry: _Carry) -> _Carry:
@@ -94,11 +100,11 @@ def minimize(
         updates, state = optimizer.update(None, given, carry.params, batch=batch, context=context)
         info, last_step = _own_state(state).info, _own_state(state).last_step
 
-        short, little = tolerance * trees.norm(carry.params), tolerance * jnp.abs(info.loss)
+        size = trees.norm(carry.params)
+        short, little = tolerance * size, tolerance * jnp.abs(info.loss)
         stalls = (info.step_norm <= short) & (before.info.loss - info.loss <= little)
-        is_rough = (info.cg_iterations == 1) & (info.cg_status == Status.MAX_ITERATIONS)
-        margin = jnp.where(is_rough, _ROUGH_MARGIN, 1)
-        is_final = info.step_norm < margin * last_step.rate * short
+        margin = _margin(info, carry.steps, epsilon)
+        is_final = info.step_norm < last_step.rate * jnp.maximum(margin * short, epsilon * size)
         is_final |= last_step.predicted_decrease <= margin * little
         is_non_finite = info.cg_status == Status.NON_FINITE
         after_step = carry._replace(
@@ -125,6 +131,19 @@ def minimize(
     status = jnp.where(end.converged, Status.CONVERGED, Status.MAX_ITERATIONS)
     status = jnp.where(end.non_finite_steps > 0, Status.NON_FINITE, status)
     return FitResult(end.params, end.state, status.astype(jnp.int32), end.steps)
+
+
+def _margin(trial: HessianFreeInfo, steps: Array, epsilon: float) -> Array:
+    """Return the part of the tolerance that a trial may use.
+
+    A solve that was cut short may find as little as 1/κ of what is left, and κ can be as large as
+    1/ε. But a loss that is small beside the outputs drowns in their rounding long before that, so
+    trials miss their promise. The only sign of a small κ is then that the fit was quick.
+    """
+    # The state does not say whether the solve was exact, but its budget does.
+    is_rough = (trial.cg_status == Status.MAX_ITERATIONS) & (trial.cg_iterations != _ITERATIONS)
+    if_drowned = jnp.clip((_QUICK_STEPS / steps.astype(trial.loss.dtype)) ** 4, epsilon, 0.1)
+    return jnp.where(is_rough, jnp.where(trial.reduction_ratio < 1 / 4, if_drowned, epsilon), 1)
 
 
 def _is_ours(node: Any) -> bool:

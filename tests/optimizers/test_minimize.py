@@ -1,5 +1,6 @@
 """`minimize` against SciPy, on a decaying exponential with an offset."""
 
+import functools
 import itertools
 
 import jax
@@ -11,6 +12,7 @@ import scipy.optimize
 
 import optimizers
 from curvature import Status
+from curvature.preconditioners import Kronecker
 from tests.oracles import assert_close, normal
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -128,3 +130,36 @@ def test_without_jit_or_a_batch_minimize_solves_the_problem_of_rosenbrock():
     result = optimizers.minimize(optimizer, {"x": -1.2, "y": 1.0})
     assert result.status == Status.CONVERGED
     assert_close(result.params, [1, 1], 1e-7)
+
+
+@functools.partial(jax.jit, static_argnames="iterations")
+def compiled_kronecker_fit(x, y, iterations):
+    optimizer = optimizers.hessian_free(
+        lambda params, batch: batch["x"] @ params,
+        loss_fn,
+        preconditioner=Kronecker(iterations=iterations),
+    )
+    return optimizers.minimize(optimizer, jnp.zeros(12, x.dtype), batch={"x": x, "y": y})
+
+
+def kronecker_fit(condition, noise, iterations):
+    """Return the status of a linear fit in float32, and its loss over NumPy's, minus one."""
+    left, right = np.linalg.qr(normal(1, 60, 12))[0], np.linalg.qr(normal(2, 12, 12))[0]
+    x = 8 * left * np.geomspace(1, 1 / condition, 12) @ right
+    y = x @ normal(3, 12) + noise * normal(4, 60)
+    result = compiled_kronecker_fit(np.float32(x), np.float32(y), iterations)
+    loss = np.sum((x @ np.asarray(result.params) - y) ** 2)
+    return result.status, loss / np.linalg.lstsq(x, y)[1][0] - 1
+
+
+@pytest.mark.parametrize("iterations", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("noise", [1, 0.01])
+def test_a_crawl_of_short_solves_is_not_convergence(noise, iterations):
+    status, excess = kronecker_fit(1e4, noise, iterations)
+    assert status == Status.MAX_ITERATIONS or excess < 1e-3
+
+
+@pytest.mark.parametrize("noise", [1, 0.01, 0.001])
+def test_a_well_conditioned_fit_converges_at_one_iteration_a_step(noise):
+    status, excess = kronecker_fit(3, noise, 1)
+    assert status == Status.CONVERGED and excess < 1e-4
