@@ -49,7 +49,7 @@ class CGResult(NamedTuple):
             about ε·‖A‖·‖x‖, which for an ill-conditioned A can be far above rtol·‖b‖.
         direction: The next search direction; at negative curvature, the one that showed it.
         iterates: With `keep_iterates`, iterates ⌈5·1.3ʲ⌉ and the last, stacked on a leading axis.
-        iterate_count: How many of `iterates` were reached. The rest repeat the last, `solution`.
+            Those that were not reached repeat the last, `solution`.
     """
 
     solution: PyTree
@@ -59,7 +59,6 @@ class CGResult(NamedTuple):
     residual: PyTree
     direction: PyTree
     iterates: PyTree | None
-    iterate_count: Array | None
 
 
 class _Carry(NamedTuple):
@@ -204,7 +203,7 @@ def conjugate_gradient(
         if rule.max_iterations > 0:
             end = lax.while_loop(lambda carry: carry.status == _RUNNING, iterate, end)
     solution = trees.scale(unit, end.solution)
-    iterates, count = keeper.finish(end) if keeper else (None, None)
+    iterates = keeper and keeper.finish(end)
     return CGResult(
         solution=solution,
         iterations=end.iteration,
@@ -213,7 +212,6 @@ def conjugate_gradient(
         residual=trees.scale(unit, end.residual),
         direction=trees.scale(unit, end.direction),
         iterates=trees.scale(unit, iterates),
-        iterate_count=count,
     )
 
 
@@ -235,15 +233,15 @@ class _IterateKeeper:
         slot = jnp.sum(self._milestones < iteration)
         return jax.tree.map(lambda kept, x: kept.at[slot].set(x), iterates, solution)
 
-    def finish(self, end: _Carry) -> tuple[PyTree, Array]:
-        """Return the slots, with the last iterate in those not reached, and how many were."""
+    def finish(self, end: _Carry) -> PyTree:
+        """Return the slots, with the last iterate in those not reached."""
         count = jnp.sum(self._milestones < end.iteration) + 1
 
         def fill(kept: Array, last: Array) -> Array:
             is_reached = jnp.arange(len(kept)) < count
             return jnp.where(jnp.expand_dims(is_reached, range(1, kept.ndim)), kept, last[None])
 
-        return jax.tree.map(fill, end.iterates, end.solution), count
+        return jax.tree.map(fill, end.iterates, end.solution)
 
 
 def _check_arguments(operator: object, b: PyTree, preconditioner: object) -> None:

@@ -66,16 +66,16 @@ class _OutputVectors:
 class _Jacobian(LinearOperator):
     """J or Jᵀ. It knows its transpose, so that JᵀJ and JJᵀ are known to be symmetric."""
 
-    transpose: "_Jacobian"
-    transpose_times_self: Operator
+    _transpose: "_Jacobian"
+    _transpose_times_self: Operator
 
     @property
     def T(self) -> LinearOperator:
-        return self.transpose
+        return self._transpose
 
     def __matmul__(self, other: Any) -> Any:
-        if other is self.transpose:
-            return self.transpose.transpose_times_self
+        if other is self._transpose:
+            return self._transpose._transpose_times_self
         return super().__matmul__(other)
 
 
@@ -132,9 +132,9 @@ def jacobian(
 
     forward = _Jacobian(push, pull, like=problem.like, result_like=space.like)
     backward = _Jacobian(pull, push, like=space.like, result_like=problem.like)
-    forward.transpose, backward.transpose = backward, forward
-    forward.transpose_times_self = normal
-    backward.transpose_times_self = Operator(lambda u: push(pull(u)), like=space.like)
+    forward._transpose, backward._transpose = backward, forward
+    forward._transpose_times_self = normal
+    backward._transpose_times_self = Operator(lambda u: push(pull(u)), like=space.like)
     return forward
 
 

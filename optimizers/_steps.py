@@ -29,6 +29,9 @@ class Backtracking:
 
     It costs a product for the warm start, a forward pass for each iterate visited, and one
     tangent pass. It holds a number of iterates that is logarithmic in the CG budget.
+
+    Attributes:
+        warm_start: CG starts from this fraction of its last solution.
     """
 
     warm_start: float = 0.95
@@ -46,8 +49,7 @@ class Backtracking:
             stopping_rule=stopping_rule,
             keep_iterates=True,
         )
-        assert solve.iterate_count is not None
-        step, _ = _walk_back(solve.iterates, solve.iterate_count, model.value_at)
+        step, _ = _walk_back(solve.iterates, model.value_at)
         return _proposal(model, solve, step, solve.solution)
 
 
@@ -106,18 +108,10 @@ def cg_backtracking(
         moved = trees.add(params, checked_like("iterates[i]", step, params))
         return objective_fn(trees.cast_like(moved, params))
 
-    # A solve that stopped early repeats its last iterate, and a tie would end the walk at once.
-    differs = sum(
-        jnp.any(leaf != leaf[-1:], tuple(range(1, leaf.ndim))).astype(jnp.int32)
-        for leaf in jax.tree.leaves(iterates)
-    )
-    last = jnp.max(jnp.where(differs > 0, jnp.arange(counts.pop()) + 1, 0))
-    return _walk_back(iterates, last + 1, value_at)
+    return _walk_back(iterates, value_at)
 
 
-def _walk_back(
-    iterates: PyTree, count: Array, value_at: Callable[[PyTree], Array]
-) -> tuple[PyTree, Array]:
+def _walk_back(iterates: PyTree, value_at: Callable[[PyTree], Array]) -> tuple[PyTree, Array]:
     def iterate(index: Array) -> PyTree:
         return jax.tree.map(lambda stack: stack[index], iterates)
 
@@ -127,7 +121,11 @@ def _walk_back(
         improves = (value < best_value) | ~(best_value < jnp.inf)
         return best - improves.astype(best.dtype), jnp.where(improves, value, best_value), improves
 
-    last = count - 1
+    # A solve that stopped early repeats its last iterate, and a tie would end the walk at once.
+    differs = jnp.stack(
+        [jnp.any(x[:-1] != x[-1:], tuple(range(1, x.ndim))) for x in jax.tree.leaves(iterates)]
+    ).any(0)
+    last = jnp.max(jnp.where(differs, jnp.arange(len(differs)) + 1, 0), initial=0)
     start = last, value_at(iterate(last)), jnp.array(True)
     best, value, _ = lax.while_loop(lambda carry: carry[2] & (carry[0] > 0), look_back, start)
     return iterate(best), value

@@ -17,7 +17,7 @@ Kind = Literal[
 KINDS: tuple[Kind, ...] = get_args(Kind)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Finding:
     """One fault, or one question that stayed open.
 
@@ -34,7 +34,7 @@ class Finding:
     examples: tuple[int, ...] = ()
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class CheckReport:
     """The result of `check`. Print it.
 
@@ -70,15 +70,21 @@ class Notes:
     def found(
         self, kind: Kind, message: str, paths: Iterable[str] = (), examples: Iterable[int] = ()
     ) -> None:
-        self._findings.append(Finding(kind, message, tuple(paths), tuple(map(int, examples))))
+        self._findings.append(
+            Finding(
+                kind=kind, message=message, paths=tuple(paths), examples=tuple(map(int, examples))
+            )
+        )
 
     def undecided(self, kind: Kind, reason: str, paths: Iterable[str] = ()) -> None:
-        self._undecided.append(Finding(kind, reason, tuple(paths)))
+        self._undecided.append(Finding(kind=kind, message=reason, paths=tuple(paths)))
 
     def report(self) -> CheckReport:
         in_doubt = {note.kind for note in self._findings + self._undecided}
         verified = tuple(kind for kind in KINDS if kind not in in_doubt)
-        return CheckReport(tuple(self._findings), tuple(self._undecided), verified)
+        return CheckReport(
+            findings=tuple(self._findings), undecided=tuple(self._undecided), verified=verified
+        )
 
 
 def listing(items: Sequence[object], limit: int = 8) -> str:

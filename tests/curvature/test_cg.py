@@ -185,8 +185,8 @@ def test_the_kept_iterates_are_those_of_martens_and_the_last(float64, rtol):
     last = int(result.iterations)
     assert (last == 20) == (rtol == 0)
     kept = [i for i in (5, 7, 9, 11, 15, 19) if i < last] + [last]
-    expected = scipy_iterates(matrix, b, last)[np.array(kept) - 1]
-    assert_close(result.iterates[: result.iterate_count], expected)
+    kept += [last] * (7 - len(kept))
+    assert_close(result.iterates, scipy_iterates(matrix, b, last)[np.array(kept) - 1])
 
 
 def test_the_kept_iterates_grow_with_the_logarithm_of_the_budget():

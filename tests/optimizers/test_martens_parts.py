@@ -108,7 +108,7 @@ def test_backtracking_stops_at_the_first_local_minimum_from_the_end(values, chos
 def test_backtracking_takes_the_iterates_of_a_solve_that_stopped_early():
     values, b = jnp.arange(1.0, 7.0), jnp.ones(6)
     solve = curvature.conjugate_gradient(lambda v: values * v, b, keep_iterates=True)
-    assert solve.iterate_count == 2 < len(solve.iterates)
+    assert len(np.unique(solve.iterates, axis=0)) == 2 < len(solve.iterates)
     for target in (solve.iterates[0], b / values):
         step, _ = optimizers.cg_backtracking(
             solve.iterates, lambda x, target=target: jnp.sum((x - target) ** 2), jnp.zeros(6)
