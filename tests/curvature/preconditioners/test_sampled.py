@@ -135,3 +135,24 @@ def test_squared_gradients_converges_to_the_formula_of_martens():
         return 1 / inverse(jnp.ones_like(expected)), expected
 
     np.testing.assert_allclose(*diagonals(), rtol=0.75 * 0.09)
+
+
+def test_kronecker_goes_on_learning_where_a_mean_variance_underflows():
+    # The first sample's squares are normal numbers in float32, but their mean is not.
+    @jax.jit
+    def learned(roots):
+        def update(state, root):
+            operator = curvature.gauss_newton(lambda w: root * w, half_square, params)
+            return Kronecker().update(state, operator, jax.random.key(0)), None
+
+        return jax.lax.scan(update, Kronecker().init(params), roots)[0]
+
+    def half_square(outputs):
+        return jnp.sum(outputs**2) / 2
+
+    params = np.zeros((8, 8), np.float32)
+    roots = np.ones((2, 8, 8), np.float32)
+    roots[0] = 0
+    roots[0, 0, 0] = np.sqrt(16 * np.finfo(np.float32).tiny)
+    state = learned(roots)
+    assert state.samples == 2 and np.isfinite(flat(state)).all()
