@@ -100,7 +100,7 @@ class DatasetOperator(Operator):
     ) -> None:
         steps: dict[Hashable, Callable[..., _Sums]] = {}
         first_pass: list[_Sums] = []
-        lengths_seen: list[dict[str, int]] = []
+        first_lengths: dict[str, int] = {}
 
         def add_batch(sums: _Sums, vector: PyTree, batch: PyTree, start: Array) -> _Sums:
             results = []
@@ -119,8 +119,9 @@ class DatasetOperator(Operator):
             if is_scalar and reduction == "sum":
                 weight = jnp.where(start == 0, weight, 0)
             elif is_scalar:
-                lengths_seen.append(example_counts(batch))
-                _check_same_proportions(lengths_seen[0], lengths_seen[-1])
+                if not first_lengths:
+                    first_lengths.update(example_counts(batch))
+                _check_same_proportions(first_lengths, example_counts(batch))
             added = trees.add(sums, _Sums(product, total, jnp.abs(total), weight))
             return trees.cast_like(added, sums)
 
