@@ -26,7 +26,11 @@ class Curvature(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class GaussNewton:
-    """JᵀHJ, which is positive semidefinite and shares its forward pass with the gradient."""
+    """JᵀHJ, which shares its forward pass with the gradient.
+
+    A product costs a tangent and a cotangent pass. The matrix is positive semidefinite if the loss
+    is convex in the outputs.
+    """
 
     def operator(
         self, forward_fn: Function, loss_fn: Function, params: PyTree, key: Array, **options: Any
@@ -36,7 +40,10 @@ class GaussNewton:
 
 @dataclasses.dataclass(frozen=True)
 class Hessian:
-    """The full Hessian, which gives Newton-CG. Preconditioners use its Gauss-Newton part."""
+    """The full Hessian, which gives Newton-CG. Preconditioners use its Gauss-Newton part.
+
+    A product costs about two gradients. The matrix may be indefinite, and CG then stops early.
+    """
 
     def operator(
         self, forward_fn: Function, loss_fn: Function, params: PyTree, key: Array, **options: Any
@@ -47,7 +54,10 @@ class Hessian:
 
 @dataclasses.dataclass(frozen=True)
 class Fisher:
-    """The exact Fisher matrix of a likelihood, which gives natural gradient."""
+    """The exact Fisher matrix of a likelihood, which gives natural gradient.
+
+    `curvature.fisher` has its formula, scaling and cost. It must be scaled as the loss is.
+    """
 
     likelihood: Likelihood
 
@@ -59,7 +69,10 @@ class Fisher:
 
 @dataclasses.dataclass(frozen=True)
 class SampledFisher:
-    """The Fisher matrix of `num_samples` targets for each example, drawn anew at each step."""
+    """The Fisher matrix of `num_samples` targets for each example, drawn anew at each step.
+
+    `curvature.sampled_fisher` has its formula, cost and limits.
+    """
 
     likelihood: Likelihood
     _: dataclasses.KW_ONLY
@@ -75,7 +88,10 @@ class SampledFisher:
 
 @dataclasses.dataclass(frozen=True)
 class EmpiricalFisher:
-    """The mean outer product of per-example gradients, which vanishes as the fit becomes exact."""
+    """The mean outer product of per-example gradients, which vanishes as the fit becomes exact.
+
+    `curvature.empirical_fisher` has its formula, cost and limits.
+    """
 
     def operator(
         self, forward_fn: Function, loss_fn: Function, params: PyTree, key: Array, **options: Any

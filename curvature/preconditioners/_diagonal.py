@@ -34,7 +34,8 @@ class DiagonalState(NamedTuple):
 class Diagonal:
     """M = diag(G) + λ, with diag(G) a running mean of the squares of `operator.sample`.
 
-    An update costs one cotangent pass, and the state is one copy of the parameters.
+    An update costs one cotangent pass, and the state is one copy of the parameters. `decay` is the
+    weight of the past in that mean. Coupling between parameters is ignored.
     """
 
     decay: float = 0.95
