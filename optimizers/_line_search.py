@@ -3,13 +3,23 @@
 import dataclasses
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from curvature import _trees as trees
+from curvature._expansion import ExpandedPart, Expansion
+from curvature._problem import Outputs
 from curvature._trees import PyTree
 from curvature._validation import check_fraction, checked_count
+from curvature.preconditioners._exact import Cotangents, solve_pulled
+from optimizers._anderson import Secants, extrapolate, no_secants
 from optimizers._model import LocalModel, Proposal
+
+# Bending ends once a round changes the objective by less than this part of what is at stake.
+_NEGLIGIBLE_GAIN = 0.01
+# The way to the best bend often leads through worse ones. This many in a row are tolerated.
+_MAX_SETBACKS = 2
 
 
 class SearchResult(NamedTuple):
@@ -46,8 +56,9 @@ class Armijo:
 
     A try costs a forward pass. With an exact preconditioner the search follows a curve, bent so
     that the outputs move as the linear model said they would. That is the geodesic acceleration
-    of Transtrum and Sethna (2012), by finite differences and repeated. It allows far longer steps
-    along curved valleys, for about two gradients a round.
+    of Transtrum and Sethna (2012), by finite differences, repeated with Anderson acceleration until
+    the objective settles. It allows far longer steps along curved valleys. A round costs about two
+    gradients, reuses the step's factorization, and holds two vectors like the parameters.
 
     Attributes:
         sufficient_decrease: The fraction of the slope that a step must realize.
@@ -59,7 +70,7 @@ class Armijo:
     sufficient_decrease: float = 0.01
     shrink: float = 0.5
     max_tries: int = 30
-    corrections: int = 4
+    corrections: int = 16
 
     def __post_init__(self) -> None:
         checked_count("max_tries", self.max_tries)
@@ -75,7 +86,7 @@ class Armijo:
         trial_rate = jnp.where(proposal._is_averaged & (learning_rate > 0.1), learning_rate, 1)
         bend = None
         if self.corrections and model.inverse is not None and model.inverse.exact:
-            bend = _find_bend(model, proposal.step, self.corrections)
+            bend = _find_bend(model, proposal, self.corrections)
 
         def path(rate: Array) -> PyTree:
             straight = trees.scale(rate, proposal.step)
@@ -122,30 +133,63 @@ class NoSearch:
 
 class _Bending(NamedTuple):
     rounds: Array
-    candidate: PyTree
-    best: PyTree
+    setbacks: Array
+    secants: Secants
+    candidate: Array
+    best: Array
     best_value: Array
     goes_on: Array
 
 
-def _find_bend(model: LocalModel, step: PyTree, max_rounds: int) -> PyTree:
-    """Return the correction after which the outputs have moved by J·step, as nearly as can be."""
-    inverse, expansion = model.inverse, model.operator._expansion()
+def _find_bend(model: LocalModel, proposal: Proposal, max_rounds: int) -> PyTree:
+    """Return the correction after which the outputs have moved by J·step, as nearly as can be.
+
+    It is the fixed point of c ↦ −M⁻¹JᵀH(f(θ + step + c) − f(θ) − J·(step + c)).
+    """
+    step, inverse, expansion = proposal.step, model.inverse, model.operator._expansion()
     assert inverse is not None
+    promised = jnp.abs(model._predicted_decrease(step, proposal.curvature))
+    flat_step = trees.flatten(step)
     # A larger correction is no longer a higher-order term, and cannot be trusted.
-    limit = trees.norm(step) / 2
+    limit = trees.norm(flat_step) / 2
 
     def correct(last: _Bending) -> _Bending:
-        bent = trees.add(step, last.candidate)
+        bent = trees.unflatten(flat_step + last.candidate, step)
         value = model.value_at(bent)
         improves = (value < last.best_value) | (last.rounds == 0)
         best, best_value = trees.select(
             improves, (last.candidate, value), (last.best, last.best_value)
         )
-        candidate = trees.scale(-1, inverse(expansion.bend(bent)))
-        goes_on = improves & (trees.norm(candidate) <= limit) & (last.rounds < max_rounds)
-        return _Bending(last.rounds + 1, candidate, best, best_value, goes_on)
+        setbacks = jnp.where(improves, 0, last.setbacks + 1)
+        # Near a zero of the objective, what is left matters more than what was gained.
+        negligible = _NEGLIGIBLE_GAIN * jnp.minimum(promised, jnp.abs(value)) + model._rounding
+        has_settled = (last.rounds > 0) & (jnp.abs(value - last.best_value) <= negligible)
 
-    zero = trees.zeros_like(step)
-    start = _Bending(jnp.int32(0), zero, zero, model.value, jnp.array(True))
-    return lax.while_loop(lambda last: last.goes_on, correct, start).best
+        missed = solve_pulled(inverse, expansion, _miss_of_linear_model(expansion, bent))
+        image = -trees.flatten(missed)
+        secants, candidate = extrapolate(last.secants, last.rounds, last.candidate, image)
+        goes_on = (last.rounds < max_rounds) & (setbacks <= _MAX_SETBACKS) & ~has_settled
+        goes_on &= trees.norm(candidate) <= limit
+        return _Bending(last.rounds + 1, setbacks, secants, candidate, best, best_value, goes_on)
+
+    zero, none = jnp.zeros_like(flat_step), jnp.int32(0)
+    secants = no_secants(flat_step, max_rounds + 1)
+    start = _Bending(none, none, secants, zero, zero, model.value, jnp.array(True))
+    end = lax.while_loop(lambda last: last.goes_on, correct, start)
+    return trees.unflatten(end.best, step)
+
+
+def _miss_of_linear_model(expansion: Expansion, step: PyTree) -> Cotangents:
+    """Return H(f(θ + step) − f(θ) − J·step), as a function of the part of the batch."""
+    problem = expansion.problem
+    step, moved = expansion.split.varying((step, trees.add(problem.params, step)))
+
+    def miss(piece: ExpandedPart) -> Outputs:
+        outputs, _ = problem.forward(moved, piece.part.batch)
+        # A logit masked with −∞ has not moved, although the difference is NaN.
+        change = jax.tree.map(
+            lambda new, old: jnp.where(new == old, 0, new - old), outputs, piece.outputs
+        )
+        return piece.loss_hessian(trees.subtract(change, piece.push(step)))
+
+    return miss

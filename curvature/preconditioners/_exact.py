@@ -1,6 +1,7 @@
 """Exact inverses, for problems with few parameters or few outputs."""
 
 import dataclasses
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,9 @@ from curvature._linear_operator import MAX_DENSE_SIZE
 from curvature._linearize import LinearMap
 from curvature._matrices import GaussNewtonOperator
 from curvature._operator import Operator
+from curvature._problem import Outputs
 from curvature._split import Part
+from curvature._trees import PyTree
 from curvature.preconditioners._jacobian import jacobian_of, output_shapes, weigh
 from curvature.preconditioners._protocol import Inverse, Stateless, on_vectors_of, shifts_of
 
@@ -22,6 +25,25 @@ FEW_PARAMETERS = 32
 MAX_JACOBIAN_ENTRIES = MAX_DENSE_SIZE**2
 # The first iteration solves the system, and the others remove the factorization's rounding.
 _ITERATIONS = 3
+
+# A vector u like the outputs, given part by part. Like a part's loss, it is not yet averaged.
+Cotangents = Callable[[ExpandedPart], Outputs]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _OutputInverse(Inverse):
+    solve_pulled: Callable[[Cotangents], PyTree]
+
+
+def solve_pulled(inverse: Inverse, expansion: Expansion, cotangents: Cotangents) -> PyTree:
+    """Return M⁻¹Jᵀu, for the inverse of an operator on real parameters.
+
+    Woodbury's identity on the vector Jᵀu would lose as many digits as ‖G‖/λ has. CG can win them
+    back, but a single solve cannot, so `OutputSpace` starts from u.
+    """
+    if isinstance(inverse, _OutputInverse):
+        return inverse.solve_pulled(cotangents)
+    return inverse(expansion.mean(lambda piece: piece.pull(cotangents(piece))))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +108,16 @@ class OutputSpace(Stateless):
             scaled = scales * residual / shift
             return scales * (scaled - linalg.lu_solve(factors, project(scaled) / shift) @ jacobian)
 
-        return _inverse(operator, solve)
+        def solve_from_outputs(cotangents: Cotangents) -> PyTree:
+            # M⁻¹Jᵀ = Jᵀ(HJJᵀ + λ)⁻¹, which subtracts nothing and reads J once.
+            flat = problem.split.concatenate(
+                lambda part: trees.flatten(cotangents(expansion.expand(part)))
+            )
+            right_side = (flat / expansion.weight).astype(kernel.dtype) / shift
+            solution = scales * (linalg.lu_solve(factors, right_side) @ jacobian)
+            return trees.unflatten(solution, problem.params)
+
+        return _OutputInverse(**vars(_inverse(operator, solve)), solve_pulled=solve_from_outputs)
 
 
 def _woodbury_terms(expansion: Expansion, scales: Array) -> tuple[Array, Array, LinearMap]:

@@ -7,6 +7,7 @@ import pytest
 
 import curvature
 from curvature.preconditioners import Nystrom, OutputSpace, ParameterSpace
+from curvature.preconditioners._exact import solve_pulled
 from tests import oracles, tiny_models
 from tests.oracles import assert_close, flat, normal
 from tests.tiny_models import Model, squared_error
@@ -101,6 +102,28 @@ def test_both_exact_preconditioners_equal_the_dense_inverse(build):
     inverses, matrix = inverses_and_matrix(build(), ParameterSpace(), OutputSpace())
     for inverse in inverses:
         assert_close(inverse, np.linalg.inv(matrix))
+
+
+@pytest.mark.parametrize("microbatch_size", [None, 4])
+def test_a_solve_from_the_outputs_keeps_its_digits_under_tiny_damping(microbatch_size):
+    _, _, params, batch, _ = tiny_models.mlp(hidden=6)
+    batch, damping = batch | {"y": normal(12, 6, 3)}, 1e-12
+
+    def loss_fn(outputs, batch):
+        return jnp.mean(jnp.sum((outputs - batch["y"]) ** 2, axis=1)) / 2
+
+    @jax.jit
+    def compute(params):
+        options = dict(batch=batch, damping=damping, microbatch_size=microbatch_size)
+        operator = curvature.gauss_newton(tiny_models.two_layers, loss_fn, params, **options)
+        inverse = OutputSpace().inverse(None, operator)
+        found = solve_pulled(inverse, operator._expansion(), lambda piece: piece.loss_gradient)
+        residuals = jnp.ravel(tiny_models.two_layers(params, batch) - batch["y"])
+        return found, residuals, oracles.dense_jacobian(tiny_models.two_layers, params, batch)
+
+    found, residuals, jacobian = jax.device_get(compute(params))
+    left, values, right = np.linalg.svd(jacobian, full_matrices=False)
+    assert_close(flat(found), (values / (values**2 + 6 * damping) * (residuals @ left)) @ right)
 
 
 def test_nystrom_is_exact_beyond_the_rank_of_the_matrix_and_helps_below_it():

@@ -1,0 +1,41 @@
+"""The curve along which the line search goes after an exact solve."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import optimizers
+from curvature.preconditioners import OutputSpace, ParameterSpace
+from optimizers._anderson import extrapolate, no_secants
+from tests.oracles import assert_close, normal
+
+pytestmark = pytest.mark.usefixtures("float64")
+
+
+def test_anderson_acceleration_finds_a_repelling_fixed_point_and_stays_there():
+    matrix, offset = 3 * np.eye(4) + normal(0, 4, 4), normal(1, 4)
+    assert np.abs(np.linalg.eigvals(matrix)).max() > 1
+    expected = np.linalg.solve(np.eye(4) - matrix, offset)
+    secants, point = no_secants(offset, 8), np.zeros(4)
+    advance = jax.jit(extrapolate)
+    for index in range(8):
+        secants, point = advance(secants, index, point, matrix @ point + offset)
+        if index >= 4:
+            assert_close(point, expected)
+
+
+@pytest.mark.parametrize("preconditioner", [OutputSpace(), ParameterSpace()], ids=repr)
+def test_one_step_follows_a_curved_valley_on_which_plain_rounds_diverge(preconditioner):
+    # The straight step is (1, 0), and leaves the valley. Its floor at x = 1 has y = 1/13, and is
+    # 3.25 times as steep across as at the start, so a plain round would overshoot it.
+    def forward_fn(params):
+        x, y = params
+        return jnp.stack([x - 1, 100 * (y * (1 + 2.25 * x) - x**2 / 4)])
+
+    optimizer = optimizers.hessian_free(
+        forward_fn, lambda r: r @ r / 2, preconditioner=preconditioner, init_damping=1e-10
+    )
+    start = np.zeros(2)
+    step, _ = jax.jit(optimizer.update)(None, optimizer.init(start), start)
+    assert_close(step, np.array([1, 1 / 13]), 1e-8)
