@@ -123,20 +123,6 @@ class Expansion:
 
         return trees.scale(jax.lax.rsqrt(self.weight), self.sum(sample_of_part))
 
-    def bend(self, step: PyTree) -> PyTree:
-        """Return JᵀH(f(θ + step) − f(θ) − J·step): the pull of what the linear model misses."""
-        step, moved = self.split.varying((step, trees.add(self.problem.params, step)))
-
-        def bend_of_part(piece: ExpandedPart) -> PyTree:
-            outputs, _ = self.problem.forward(moved, piece.part.batch)
-            # A logit masked with −∞ has not moved, although the difference is NaN.
-            change = jax.tree.map(
-                lambda new, old: jnp.where(new == old, 0, new - old), outputs, piece.outputs
-            )
-            return piece.pull(piece.loss_hessian(trees.subtract(change, piece.push(step))))
-
-        return self.mean(bend_of_part)
-
     def _linearize(self, part: Part) -> ExpandedPart:
         problem = self.problem
         model = linearize(

@@ -99,10 +99,6 @@ def auto_device_count(array: Array) -> int:
     return math.prod(mesh.shape[name] for name in mesh.auto_axes)
 
 
-def has_mesh(tree: PyTree) -> bool:
-    return any(not _mesh(leaf).empty for leaf in jax.tree.leaves(tree))
-
-
 def _along_auto_axis(
     axis: int, other: int, fn: Callable[..., Array], array: Array, args: PyTree, like: Array | None
 ) -> Array:

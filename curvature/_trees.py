@@ -86,10 +86,12 @@ def dot(left: PyTree, right: PyTree) -> Array:
     """Return Re⟨left, right⟩, summed in float32 or wider."""
     dtype = scalar_dtype((left, right))
     # Small leaves are joined, since a kernel for each costs more to compile and start than to run.
+    # With several devices they may be sharded, which tracing cannot always see.
+    is_alone = jax.device_count() == 1
     groups: dict[Hashable, list[tuple[Array, Array]]] = {}
 
     def collect(x: Array, y: Array) -> None:
-        can_join = x.shape == y.shape and x.size <= _SMALL_LEAF and not sharding.has_mesh((x, y))
+        can_join = is_alone and x.shape == y.shape and x.size <= _SMALL_LEAF
         groups.setdefault((x.dtype, y.dtype) if can_join else len(groups), []).append((x, y))
 
     jax.tree.map(collect, widen(left), widen(right))

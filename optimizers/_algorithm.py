@@ -58,6 +58,7 @@ class Algorithm:
                 memory=trees.zeros_like(params),
                 rate=zero(),
                 predicted_decrease=zero(),
+                was_exact=zero(bool),
                 objective=zero(),
                 changed_batches=zero(jnp.int32),
                 noisy_steps=zero(jnp.int32),
@@ -125,7 +126,7 @@ class Algorithm:
             return None
 
         def learn() -> PyTree:
-            return preconditioner.update(old, model.operator, key)
+            return preconditioner.update(old, model.operator.damped(state.damping), key)
 
         is_clean = jnp.isfinite(model.value + model._loss_gradient_norm)
         if hasattr(preconditioner, "is_due"):

@@ -85,7 +85,7 @@ class Armijo:
         # step would lose its curvature in rounding.
         trial_rate = jnp.where(proposal._is_averaged & (learning_rate > 0.1), learning_rate, 1)
         bend = None
-        if self.corrections and model.inverse is not None and model.inverse.exact:
+        if self.corrections and model._is_exact:
             bend = _find_bend(model, proposal, self.corrections)
 
         def path(rate: Array) -> PyTree:

@@ -12,9 +12,8 @@ from curvature import Status
 from curvature import _trees as trees
 from curvature._trees import PyTree
 from curvature._validation import check_nonnegative, checked_count, checked_params
-from curvature.preconditioners._exact import _ITERATIONS
 from optimizers._damping import keep_in_range
-from optimizers._state import HessianFreeInfo, HessianFreeState
+from optimizers._state import HessianFreeState
 
 _STALLED_STEPS = 2
 # A stall that the undamped model does not confirm is λ's doing, so λ is cut by this factor.
@@ -103,7 +102,7 @@ def minimize(
         size = trees.norm(carry.params)
         short, little = tolerance * size, tolerance * jnp.abs(info.loss)
         stalls = (info.step_norm <= short) & (before.info.loss - info.loss <= little)
-        margin = _margin(info, carry.steps, epsilon)
+        margin = _margin(_own_state(state), carry.steps, epsilon)
         is_final = info.step_norm < last_step.rate * jnp.maximum(margin * short, epsilon * size)
         is_final |= last_step.predicted_decrease <= margin * little
         is_non_finite = info.cg_status == Status.NON_FINITE
@@ -133,15 +132,15 @@ def minimize(
     return FitResult(end.params, end.state, status.astype(jnp.int32), end.steps)
 
 
-def _margin(trial: HessianFreeInfo, steps: Array, epsilon: float) -> Array:
+def _margin(after_trial: HessianFreeState, steps: Array, epsilon: float) -> Array:
     """Return the part of the tolerance that a trial may use.
 
     A solve that was cut short may find as little as 1/κ of what is left, and κ can be as large as
     1/ε. But a loss that is small beside the outputs drowns in their rounding long before that, so
     trials miss their promise. The only sign of a small κ is then that the fit was quick.
     """
-    # The state does not say whether the solve was exact, but its budget does.
-    is_rough = (trial.cg_status == Status.MAX_ITERATIONS) & (trial.cg_iterations != _ITERATIONS)
+    trial = after_trial.info
+    is_rough = (trial.cg_status == Status.MAX_ITERATIONS) & ~after_trial.last_step.was_exact
     if_drowned = jnp.clip((_QUICK_STEPS / steps.astype(trial.loss.dtype)) ** 4, epsilon, 0.1)
     return jnp.where(is_rough, jnp.where(trial.reduction_ratio < 1 / 4, if_drowned, epsilon), 1)
 

@@ -49,6 +49,10 @@ class LocalModel:
     _mean_curvature: Array | None = None
 
     @property
+    def _is_exact(self) -> bool:
+        return self.inverse is not None and self.inverse.exact
+
+    @property
     def _rounding(self) -> Array:
         """The largest change in the objective that rounding alone is taken to explain."""
         from_params = length(jax.tree.map(jnp.multiply, self.gradient, self.params))

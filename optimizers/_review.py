@@ -55,7 +55,6 @@ def review_step(model: LocalModel, proposal: Proposal, search: SearchResult) -> 
     is_stranded &= (search.fraction > 0) & (search.fraction < 1)
     # The trial does not depend on the learning rate.
     reached = jnp.where(search.fraction < 1, search.value, search.trial_value)
-    is_exact = model.inverse is not None and model.inverse.exact
     return Review(
         reduction_ratio=jnp.where(is_stranded, 1, _reduction_ratio(model, proposal, search)),
         search_fraction=jnp.where(is_stranded, 1, search.fraction),
@@ -63,7 +62,7 @@ def review_step(model: LocalModel, proposal: Proposal, search: SearchResult) -> 
         damping_share=jnp.where(share >= 0, jnp.minimum(share, 1), 1),
         batch_changes=model._changed_batches > 0,
         transfer_ratio=_transfer_ratio(model, proposal),
-        _progress=jnp.abs(1 - reached / model.value) if is_exact else jnp.nan,
+        _progress=jnp.abs(1 - reached / model.value) if model._is_exact else jnp.nan,
         _last_rate=model._last.rate,
         _damping_over_floor=model.damping / averaging.damping_floor(model),
     )
@@ -88,6 +87,7 @@ def remember_step(
         memory=trees.select(keeps_memory, memory, trees.zeros_like(last.memory)),
         rate=search.rate,
         predicted_decrease=model._predicted_decrease(proposal.step, proposal.curvature),
+        was_exact=jnp.array(model._is_exact),
         objective=jnp.where(accepted, search.value, model.value),
         changed_batches=model._changed_batches,
         noisy_steps=noisy_steps,

@@ -49,6 +49,7 @@ class LastStep(NamedTuple):
         memory: The vector that the step rule keeps, in working form.
         rate: The fraction of the proposed step that was taken.
         predicted_decrease: What the quadratic model promised for the whole proposed step.
+        was_exact: Whether the preconditioner was the damped matrix itself.
         objective: The objective on the last batch, after the step.
         changed_batches: About how many steps in a row have had a new batch.
         noisy_steps: About how many steps noise has dominated; 0 on a repeated batch.
@@ -58,6 +59,7 @@ class LastStep(NamedTuple):
     memory: PyTree
     rate: Array
     predicted_decrease: Array
+    was_exact: Array
     objective: Array
     changed_batches: Array
     noisy_steps: Array

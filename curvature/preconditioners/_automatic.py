@@ -76,6 +76,7 @@ class Automatic:
         return self.kronecker.init(params)
 
     def is_due(self, state: KroneckerState, count: Array) -> Array:
+        """Return whether `kronecker` is due for a sample. The other choices learn nothing."""
         return self.kronecker.is_due(state, count)
 
     def update(self, state: KroneckerState, operator: Operator, key: Array) -> KroneckerState:
@@ -88,6 +89,7 @@ class Automatic:
         return chosen.inverse(state if chosen is self.kronecker else None, operator)
 
     def mean_curvature(self, state: KroneckerState, operator: Operator) -> Array | None:
+        """Return the estimate of `kronecker` where it is the choice, and otherwise None."""
         if self.choose(operator) is self.kronecker:
             return self.kronecker.mean_curvature(state, operator)
         return None

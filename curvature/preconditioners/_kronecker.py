@@ -81,6 +81,7 @@ class Kronecker:
         return KroneckerState(jnp.zeros((), jnp.int32), [self._init_leaf(x) for x in leaves])
 
     def is_due(self, state: KroneckerState, count: Array) -> Array:
+        """Return whether the optimizer's step number `count` takes a sample."""
         return (state.samples < _EAGER_SAMPLES) | (count % self.sample_every == 0)
 
     def update(self, state: KroneckerState, operator: Operator, key: Array) -> KroneckerState:
@@ -114,6 +115,7 @@ class Kronecker:
         return Inverse(on_vectors_of(operator, apply), iterations=self.iterations)
 
     def mean_curvature(self, state: KroneckerState, operator: Operator) -> Array:
+        """Return trace(D) over the number of parameters, from the state alone."""
         sizes = [math.prod(map(len, leaf.variances)) for leaf in state.leaves]
         traces = [size * leaf.mean_variance for size, leaf in zip(sizes, state.leaves, strict=True)]
         return trees.flatten(traces).sum() / float(sum(sizes))

@@ -45,7 +45,10 @@ class Preconditioner(Protocol):
         """Return a state that depends on the shapes of the parameters alone."""
 
     def update(self, state: PyTree, operator: Operator, key: Array) -> PyTree:
-        """Return the state after learning from this step's operator, which is not yet damped."""
+        """Return the state after learning from this step's operator.
+
+        Its λ is zero in the first step, unless `init_damping` was given.
+        """
 
     def inverse(self, state: PyTree, operator: Operator) -> Inverse:
         """Return the approximate inverse of the operator, damping (`operator.shift`) included."""

@@ -152,7 +152,7 @@ def kronecker_fit(condition, noise, iterations):
     return result.status, loss / np.linalg.lstsq(x, y)[1][0] - 1
 
 
-@pytest.mark.parametrize("iterations", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("iterations", [1, pytest.param(2, marks=pytest.mark.slow), 3])
 @pytest.mark.parametrize("noise", [1, 0.01])
 def test_a_crawl_of_short_solves_is_not_convergence(noise, iterations):
     status, excess = kronecker_fit(1e4, noise, iterations)

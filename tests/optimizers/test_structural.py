@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 import optimizers
-from curvature.preconditioners import ParameterSpace
+from curvature.preconditioners import Inverse, ParameterSpace
 from tests import oracles
 from tests.oracles import assert_close, flat, normal
 
@@ -160,6 +160,28 @@ def test_the_first_step_solves_the_structurally_damped_system(make, options):
 def test_an_exact_preconditioner_inverts_the_hidden_matrix_too():
     solve = jax.jit(lambda: ParameterSpace().inverse(None, operator().damped(DAMPING))(VECTOR))
     assert_close(solve(), np.linalg.solve(dense(), flat(VECTOR)))
+
+
+def test_a_sampling_preconditioner_learns_from_the_structurally_damped_matrix():
+    class KeepsAProduct:
+        def init(self, params):
+            return params
+
+        def update(self, state, operator, key):
+            return operator @ VECTOR
+
+        def inverse(self, state, operator):
+            return Inverse(lambda residual: residual)
+
+    optimizer = optimizers.hessian_free(
+        forward,
+        mean_loss,
+        curvature=optimizers.StructuralDamping(hidden, strength=STRENGTH),
+        preconditioner=KeepsAProduct(),
+        init_damping=DAMPING,
+    )
+    step = jax.jit(lambda: optimizer.update(None, optimizer.init(PARAMS), PARAMS, batch=BATCH))
+    assert_close(step()[1].preconditioner_state, dense() @ flat(VECTOR))
 
 
 def test_mistakes_are_named():
