@@ -91,12 +91,17 @@ def _plot(task: str, race: Race) -> Figure:
     figure = Figure(figsize=(6.5 * len(scores), 4.2), layout="constrained")
     seconds = np.linspace(race["seconds"] / 50, race["seconds"], 100)
     for axes, score in zip(figure.subplots(1, len(scores), squeeze=False)[0], scores, strict=True):
+        axes.set(title=task, xlabel="seconds", ylabel=score, yscale="log")
+        ranges = {}
         for name, entry in race["contestants"].items():
             values = np.array([_scores(entry, score, time) for time in seconds])
             colour = f"C{list(CONTESTANTS).index(name)}"
             axes.plot(seconds, np.median(values, axis=1), color=colour, label=name)
-            axes.fill_between(seconds, values.min(1), values.max(1), color=colour, alpha=0.15, lw=0)
-        axes.set(title=task, xlabel="seconds", ylabel=score, yscale="log")
+            ranges[colour] = values.min(axis=1), values.max(axis=1)
+        # The medians set the limits, or one seed that diverges would flatten every curve.
+        axes.set_ylim(axes.get_ylim())
+        for colour, (low, high) in ranges.items():
+            axes.fill_between(seconds, low, high, color=colour, alpha=0.15, lw=0)
         axes.grid(alpha=0.3, which="both")
         axes.legend()
     return figure
