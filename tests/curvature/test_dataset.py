@@ -87,7 +87,7 @@ def test_the_model_is_traced_once_for_each_shape_of_batch():
     assert shapes == [2, 5]
 
 
-def test_solvers_and_spectral_tools_run_over_a_dataset():
+def test_solvers_run_over_a_dataset():
     G, b = gauss_newton(BATCHES).damped(0.1), normal(1, 24)
     expected = dense_gauss_newton() + 0.1 * np.eye(24)
     solve = curvature.conjugate_gradient(2 * G, b, rtol=1e-12)
@@ -96,6 +96,11 @@ def test_solvers_and_spectral_tools_run_over_a_dataset():
     assert_close(curvature.inverse(G, rtol=1e-12) @ b, np.linalg.solve(expected, b))
     assert_close(G.as_scipy() @ b, expected @ b)
 
+
+@pytest.mark.slow
+def test_spectral_tools_run_over_a_dataset():
+    G, b = gauss_newton(BATCHES).damped(0.1), normal(1, 24)
+    expected = dense_gauss_newton() + 0.1 * np.eye(24)
     pairs = curvature.eigenpairs(G, 2, key=KEY)
     assert pairs.converged.all()
     assert_close(pairs.values, np.linalg.eigvalsh(expected)[:-3:-1])

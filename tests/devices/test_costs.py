@@ -74,7 +74,7 @@ def temporaries(compiled):
     ("mode", "microbatch_size"),
     [
         ("shard_map", 4),
-        ("auto_batch", None),
+        pytest.param("auto_batch", None, marks=pytest.mark.slow),
         pytest.param("explicit_batch", None, marks=pytest.mark.slow),
     ],
 )
@@ -104,7 +104,7 @@ def test_under_jit_a_product_all_reduces_the_parameters_once_for_each_micro_batc
 @pytest.mark.parametrize(
     ("mode", "preconditioner"),
     [
-        ("explicit_params", Kronecker()),
+        pytest.param("explicit_params", Kronecker(), marks=pytest.mark.slow),
         ("auto_params", Kronecker()),
         pytest.param("auto_params", Kronecker(max_factor_size=HIDDEN - 1), marks=pytest.mark.slow),
         pytest.param("mixed_params", Kronecker(), marks=pytest.mark.slow),

@@ -49,7 +49,13 @@ def unsplit_probes():
 
 
 @pytest.mark.parametrize(
-    ("mode", "size"), [("one_device", 4), ("pmap", None), ("shard_map", 4), ("explicit_batch", 4)]
+    ("mode", "size"),
+    [
+        ("pmap", None),
+        ("shard_map", 4),
+        pytest.param("one_device", 4, marks=pytest.mark.slow),
+        pytest.param("explicit_batch", 4, marks=pytest.mark.slow),
+    ],
 )
 def test_samples_ignore_the_split_wherever_the_outputs_hold_their_examples(mode, size):
     split = functools.partial(probes, microbatch_size=size, axis_name=MODES[mode].axis_name)

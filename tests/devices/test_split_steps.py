@@ -41,10 +41,8 @@ QUICK = {
     ("one_device", "default", True),
     ("pmap", "kronecker", True),
     ("shard_map", "kronecker", False),
-    ("shard_map_unchecked", "default", False),
     ("auto_batch", "diagonal", True),
     ("explicit_batch", "default", False),
-    ("auto_params", "kronecker", False),
     ("explicit_params", "kronecker", False),
 }
 WITH_MICROBATCHES = "one_device", "shard_map", "auto_batch", "explicit_params", "mixed_params"

@@ -247,6 +247,7 @@ def step_on_20_000(preconditioner, params, state, **changes):
     return step(preconditioner, params, state, **arguments | changes)
 
 
+@slow_but_for_the_default
 def test_with_a_curvature_batch_steps_are_judged_on_the_whole_batch(preconditioner):
     params, state = start(preconditioner)
     for _ in range(20):
@@ -263,6 +264,7 @@ def test_with_a_curvature_batch_the_own_gradient_is_that_of_the_whole_batch(prec
     assert_close(found, step_on_20_000(preconditioner, *start(preconditioner))[0], 1e-7)
 
 
+@slow_but_for_the_default
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 @pytest.mark.parametrize("place", ["grads", "curvature_batch"])
 def test_a_non_finite_gradient_or_product_of_a_finite_loss_is_skipped(preconditioner, place, bad):
