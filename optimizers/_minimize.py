@@ -43,6 +43,7 @@ class FitResult(NamedTuple):
 class _Carry(NamedTuple):
     params: PyTree
     state: PyTree
+    first_loss: Array
     steps: Array
     stalled_steps: Array
     non_finite_steps: Array
@@ -66,9 +67,10 @@ def minimize(
     promises as little. The minimum is a local one.
 
     If CG runs out of iterations with a preconditioner that is not exact, that step can miss most of
-    the decrease, so it must be of rounding size. A slow fit then ends in `MAX_ITERATIONS`, even
-    near its minimum. Very flat directions can still hide below that rounding, so use float64 for
-    an ill-conditioned fit.
+    the decrease. It must then be of rounding size, or be lost in the loss's rounding after a quick
+    fit that at least halved the loss. A slow or restarted fit can thus end in `MAX_ITERATIONS` at
+    its minimum. Very flat directions can still hide below the rounding, so use float64 or an exact
+    preconditioner for an ill-conditioned fit.
 
     >>> import jax.numpy as jnp
     >>> import optimizers
@@ -102,13 +104,14 @@ def minimize(
         size = trees.norm(carry.params)
         short, little = tolerance * size, tolerance * jnp.abs(info.loss)
         stalls = (info.step_norm <= short) & (before.info.loss - info.loss <= little)
-        margin = _margin(_own_state(state), carry.steps, epsilon)
+        margin = _margin(_own_state(state), carry, epsilon)
         is_final = info.step_norm < last_step.rate * jnp.maximum(margin * short, epsilon * size)
         is_final |= last_step.predicted_decrease <= margin * little
         is_non_finite = info.cg_status == Status.NON_FINITE
         after_step = carry._replace(
             params=optax.apply_updates(carry.params, updates),
             state=state,
+            first_loss=jnp.where(carry.steps == 0, info.loss, carry.first_loss),
             steps=carry.steps + 1,
             stalled_steps=jnp.where(stalls & ~is_non_finite, carry.stalled_steps + 1, 0),
             non_finite_steps=jnp.where(is_non_finite, carry.non_finite_steps + 1, 0),
@@ -124,24 +127,27 @@ def minimize(
         is_open = ~carry.converged & (carry.non_finite_steps < _NON_FINITE_STEPS)
         return is_open & (carry.steps < max_steps)
 
-    zero = jnp.int32(0)
-    start = _Carry(params, optimizer.init(params), zero, zero, zero, jnp.array(False))
+    zero, state = jnp.int32(0), optimizer.init(params)
+    start = _Carry(params, state, _own_state(state).info.loss, zero, zero, zero, jnp.array(False))
     end = lax.while_loop(goes_on, advance, start)
     status = jnp.where(end.converged, Status.CONVERGED, Status.MAX_ITERATIONS)
     status = jnp.where(end.non_finite_steps > 0, Status.NON_FINITE, status)
     return FitResult(end.params, end.state, status.astype(jnp.int32), end.steps)
 
 
-def _margin(after_trial: HessianFreeState, steps: Array, epsilon: float) -> Array:
+def _margin(after_trial: HessianFreeState, fit: _Carry, epsilon: float) -> Array:
     """Return the part of the tolerance that a trial may use.
 
     A solve that was cut short may find as little as 1/κ of what is left, and κ can be as large as
     1/ε. But a loss that is small beside the outputs drowns in their rounding long before that, so
-    trials miss their promise. The only sign of a small κ is then that the fit was quick.
+    trials miss their promise. The only sign of a small κ is then that the fit was quick, and that
+    it came from afar: one that starts in a crawl stalls at once.
     """
     trial = after_trial.info
     is_rough = (trial.cg_status == Status.MAX_ITERATIONS) & ~after_trial.last_step.was_exact
-    if_drowned = jnp.clip((_QUICK_STEPS / steps.astype(trial.loss.dtype)) ** 4, epsilon, 0.1)
+    came_far = fit.first_loss - trial.loss > jnp.abs(trial.loss)
+    quickness = jnp.where(came_far, _QUICK_STEPS / fit.steps.astype(trial.loss.dtype), 0)
+    if_drowned = jnp.clip(quickness**4, epsilon, 0.1)
     return jnp.where(is_rough, jnp.where(trial.reduction_ratio < 1 / 4, if_drowned, epsilon), 1)
 
 

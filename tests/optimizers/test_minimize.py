@@ -133,29 +133,33 @@ def test_without_jit_or_a_batch_minimize_solves_the_problem_of_rosenbrock():
 
 
 @functools.partial(jax.jit, static_argnames="iterations")
-def compiled_kronecker_fit(x, y, iterations):
+def compiled_kronecker_fit(params, x, y, iterations):
     optimizer = optimizers.hessian_free(
         lambda params, batch: batch["x"] @ params,
         loss_fn,
         preconditioner=Kronecker(iterations=iterations),
     )
-    return optimizers.minimize(optimizer, jnp.zeros(12, x.dtype), batch={"x": x, "y": y})
+    return optimizers.minimize(optimizer, params, batch={"x": x, "y": y})
 
 
-def kronecker_fit(condition, noise, iterations):
+def kronecker_fit(condition, noise, iterations, calls=1):
     """Return the status of a linear fit in float32, and its loss over NumPy's, minus one."""
     left, right = np.linalg.qr(normal(1, 60, 12))[0], np.linalg.qr(normal(2, 12, 12))[0]
     x = 8 * left * np.geomspace(1, 1 / condition, 12) @ right
     y = x @ normal(3, 12) + noise * normal(4, 60)
-    result = compiled_kronecker_fit(np.float32(x), np.float32(y), iterations)
+    params = jnp.zeros(12, np.float32)
+    for _ in range(calls):
+        result = compiled_kronecker_fit(params, np.float32(x), np.float32(y), iterations)
+        params = result.params
     loss = np.sum((x @ np.asarray(result.params) - y) ** 2)
     return result.status, loss / np.linalg.lstsq(x, y)[1][0] - 1
 
 
 @pytest.mark.parametrize("iterations", [1, pytest.param(2, marks=pytest.mark.slow), 3])
 @pytest.mark.parametrize("noise", [1, 0.01])
-def test_a_crawl_of_short_solves_is_not_convergence(noise, iterations):
-    status, excess = kronecker_fit(1e4, noise, iterations)
+@pytest.mark.parametrize("calls", [1, 2])
+def test_a_crawl_of_short_solves_is_not_convergence(calls, noise, iterations):
+    status, excess = kronecker_fit(1e4, noise, iterations, calls)
     assert status == Status.MAX_ITERATIONS or excess < 1e-3
 
 
