@@ -58,7 +58,8 @@ class Armijo:
     that the outputs move as the linear model said they would. That is the geodesic acceleration
     of Transtrum and Sethna (2012), by finite differences, repeated with Anderson acceleration until
     the objective settles. It allows far longer steps along curved valleys. A round costs about two
-    gradients, reuses the step's factorization, and holds two vectors like the parameters.
+    gradients and reuses the step's factorization. However few rounds run, the bend holds
+    2·(corrections + 1) vectors like the parameters.
 
     Attributes:
         sufficient_decrease: The fraction of the slope that a step must realize.

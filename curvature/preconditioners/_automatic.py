@@ -20,6 +20,8 @@ _CHEAP_WORK = 2**28
 # A Jacobian costs a cotangent pass for each output of an example. Residuals have only a few.
 _FEW_OUTPUTS_PER_EXAMPLE = 4
 _MAX_EXACT_SIZE = 4096
+# After an exact solve, the default line search holds this many vectors to bend its path.
+_BENDING_VECTORS = 34
 # So many parameters for each output suggest one mini-batch of many, not worth solving exactly.
 _MINIBATCH_RATIO = 32
 
@@ -30,8 +32,8 @@ class Automatic:
 
     With p parameters and m outputs in the whole batch, it takes the first of these that applies.
 
-    1. Exact, on the smaller side: if p ≤ 32; or if 2mp + 2·min(m, p)² numbers fit the budget and
-       either mp·min(m, p) ≤ 2²⁸, or an example has at most 4 outputs, min(m, p) ≤ 4,096 and,
+    1. Exact, on the smaller side: if p ≤ 32; or if (2m + 34)p + 2·min(m, p)² numbers fit the budget
+       and either mp·min(m, p) ≤ 2²⁸, or an example has at most 4 outputs, min(m, p) ≤ 4,096 and,
        in float32, p ≤ 32m.
     2. `Nystrom`: if an example has at most 4 outputs, the parameters are float64, which is taken
        as a wish for high accuracy, and 384p numbers fit the budget.
@@ -63,7 +65,7 @@ class Automatic:
             return ParameterSpace()
         is_cheap = parameters * outputs * side <= _CHEAP_WORK
         is_narrow = outputs <= _FEW_OUTPUTS_PER_EXAMPLE * examples
-        fits = 2 * parameters * outputs + 2 * side**2 <= room
+        fits = (2 * outputs + _BENDING_VECTORS) * parameters + 2 * side**2 <= room
         is_minibatch = itemsize < 8 and parameters > _MINIBATCH_RATIO * outputs
         if fits and (is_cheap or (is_narrow and side <= _MAX_EXACT_SIZE and not is_minibatch)):
             return ParameterSpace() if parameters <= outputs else OutputSpace()

@@ -51,3 +51,10 @@ def test_a_jacobian_beyond_the_memory_budget_is_not_formed():
     jacobian_bytes = 8 * 500 * (64 * 64 + 2 * 64)
     assert choice(Automatic(memory_budget=jacobian_bytes - 1), *problem) is not OutputSpace
     assert choice(Automatic(memory_budget=0), *problem) is Kronecker
+
+
+def test_the_memory_budget_also_holds_the_vectors_that_bend_the_line_search():
+    problem = 64, 64, 1, 4, np.float32
+    vector_bytes = 4 * (64 * 64 + 2 * 64)
+    assert choice(Automatic(memory_budget=20 * vector_bytes), *problem) is Kronecker
+    assert choice(Automatic(memory_budget=50 * vector_bytes), *problem) is OutputSpace
