@@ -14,8 +14,8 @@ def test_the_averaged_gradient_outlasts_a_short_batch_that_is_solved_exactly():
     optimizer = optimizers.hessian_free(
         lambda params, batch: batch["x"] @ params,
         lambda outputs, batch: jnp.mean((outputs - batch["y"]) ** 2),
-        # The Jacobian of 4 examples fits, and that of 32 does not.
-        preconditioner=Automatic(memory_budget=4096),
+        # An exact solve on 4 examples fits, and one on 32 does not.
+        preconditioner=Automatic(memory_budget=8192),
     )
 
     @jax.jit
