@@ -1,11 +1,22 @@
 """Exact Hessian, Gauss-Newton and Fisher products for any JAX model."""
 
 from curvature import likelihoods, preconditioners
-from curvature._cg import CGResult, Status, conjugate_gradient
 from curvature._check import CheckReport, Finding, check
-from curvature._dataset import Dataset
-from curvature._eigenpairs import Eigenpairs, eigenpairs
-from curvature._estimates import (
+from curvature._operators.dataset import Dataset
+from curvature._operators.linear_operator import LinearOperator
+from curvature._operators.matrices import (
+    empirical_fisher,
+    fisher,
+    gauss_newton,
+    hessian,
+    sampled_fisher,
+)
+from curvature._operators.operator import Operator
+from curvature._operators.output_space import jacobian, output_hessian
+from curvature._operators.products import fvp, gvp, hvp
+from curvature._solvers.cg import CGResult, Status, conjugate_gradient
+from curvature._solvers.eigenpairs import Eigenpairs, eigenpairs
+from curvature._solvers.estimates import (
     Estimate,
     SpectralDensity,
     diagonal,
@@ -13,13 +24,8 @@ from curvature._estimates import (
     spectral_density,
     trace,
 )
-from curvature._inverse import inverse
-from curvature._linear_operator import LinearOperator
-from curvature._matrices import empirical_fisher, fisher, gauss_newton, hessian, sampled_fisher
-from curvature._operator import Operator
-from curvature._output_space import jacobian, output_hessian
-from curvature._products import fvp, gvp, hvp
-from curvature._stopping import Progress, RelativeProgress, Residual, StoppingRule
+from curvature._solvers.inverse import inverse
+from curvature._solvers.stopping import Progress, RelativeProgress, Residual, StoppingRule
 
 __all__ = [
     "CGResult",

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from curvature._trees import PyTree
+from curvature._core.trees import PyTree
 
 __all__ = ["Bernoulli", "Categorical", "DiagonalGaussian", "FromKL", "Gaussian", "Likelihood"]
 

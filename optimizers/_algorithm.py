@@ -9,10 +9,10 @@ import optax
 from jax import Array, lax
 
 from curvature import Residual, Status, StoppingRule
-from curvature import _trees as trees
-from curvature._convolutions import with_fast_convolutions
-from curvature._trees import PyTree
-from curvature._validation import check_nonnegative, checked_params
+from curvature._core import trees
+from curvature._core.convolutions import with_fast_convolutions
+from curvature._core.trees import PyTree
+from curvature._core.validation import check_nonnegative, checked_params
 from curvature.preconditioners import Preconditioner
 from optimizers._curvatures import Function
 from optimizers._damping import AnyDampingRule, adapt, initial_damping

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from curvature import _trees as trees
+from curvature._core import trees
 
 
 class Secants(NamedTuple):

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from curvature import _trees as trees
-from curvature._trees import PyTree
+from curvature._core import trees
+from curvature._core.trees import PyTree
 from optimizers._line_search import SearchResult
 from optimizers._model import LocalModel, Proposal, length
 from optimizers._state import Pace

@@ -7,9 +7,9 @@ from typing import Any, Protocol
 from jax import Array
 
 import curvature
-from curvature._matrices import HessianOperator
-from curvature._problem import Problem, anchored
-from curvature._trees import PyTree
+from curvature._core.problem import Problem, anchored
+from curvature._core.trees import PyTree
+from curvature._operators.matrices import HessianOperator
 from curvature.likelihoods import Likelihood
 
 Function = Callable[..., Any]

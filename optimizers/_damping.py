@@ -7,7 +7,7 @@ from typing import Protocol
 import jax.numpy as jnp
 from jax import Array, lax
 
-from curvature import _trees as trees
+from curvature._core import trees
 from optimizers._model import LocalModel, length
 from optimizers._review import Review
 

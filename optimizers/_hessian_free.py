@@ -4,10 +4,10 @@ import optax
 from jax.typing import ArrayLike
 
 from curvature import RelativeProgress, StoppingRule
-from curvature._problem import Reduction, check_reduction
-from curvature._split import AxisName
-from curvature._trees import PyTree
-from curvature._validation import check_nonnegative
+from curvature._core.problem import Reduction, check_reduction
+from curvature._core.split import AxisName
+from curvature._core.trees import PyTree
+from curvature._core.validation import check_nonnegative
 from curvature.preconditioners import Automatic, Preconditioner, SquaredGradients
 from optimizers._algorithm import Algorithm
 from optimizers._curvatures import Curvature, Function, GaussNewton

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from curvature import _trees as trees
-from curvature._expansion import ExpandedPart, Expansion
-from curvature._problem import Outputs
-from curvature._trees import PyTree
-from curvature._validation import check_fraction, checked_count
+from curvature._core import trees
+from curvature._core.expansion import ExpandedPart, Expansion
+from curvature._core.problem import Outputs
+from curvature._core.trees import PyTree
+from curvature._core.validation import check_fraction, checked_count
 from curvature.preconditioners._exact import Cotangents, solve_pulled
 from optimizers._anderson import Secants, extrapolate, no_secants
 from optimizers._model import LocalModel, Proposal

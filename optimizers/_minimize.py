@@ -9,9 +9,9 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from curvature import Status
-from curvature import _trees as trees
-from curvature._trees import PyTree
-from curvature._validation import check_nonnegative, checked_count, checked_params
+from curvature._core import trees
+from curvature._core.trees import PyTree
+from curvature._core.validation import check_nonnegative, checked_count, checked_params
 from optimizers._damping import keep_in_range
 from optimizers._state import HessianFreeState
 

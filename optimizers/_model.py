@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from curvature import Operator
-from curvature import _trees as trees
-from curvature._trees import PyTree
+from curvature._core import trees
+from curvature._core.trees import PyTree
 from curvature.preconditioners import Inverse
 from optimizers._state import LastStep, Pace
 

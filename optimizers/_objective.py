@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from curvature import _trees as trees
-from curvature._expansion import Expansion
-from curvature._problem import Problem, anchored
-from curvature._split import example_counts
-from curvature._trees import PyTree
-from curvature._validation import checked_like
+from curvature._core import trees
+from curvature._core.expansion import Expansion
+from curvature._core.problem import Problem, anchored
+from curvature._core.split import example_counts
+from curvature._core.trees import PyTree
+from curvature._core.validation import checked_like
 from optimizers._curvatures import Curvature, Function, GaussNewton, Hessian
 from optimizers._model import LocalModel, length
 from optimizers._state import LastStep

@@ -5,7 +5,7 @@ import dataclasses
 import jax.numpy as jnp
 from jax import Array
 
-from curvature import _trees as trees
+from curvature._core import trees
 from optimizers import _averaging as averaging
 from optimizers._line_search import SearchResult
 from optimizers._model import LocalModel, Proposal

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from jax import Array
 
-from curvature._trees import PyTree
+from curvature._core.trees import PyTree
 
 
 class HessianFreeInfo(NamedTuple):

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from curvature import CGResult, StoppingRule, conjugate_gradient
-from curvature import _trees as trees
-from curvature._linear_operator import is_flat
-from curvature._trees import PyTree
-from curvature._validation import check_fraction, checked_like, checked_params
+from curvature._core import trees
+from curvature._core.trees import PyTree
+from curvature._core.validation import check_fraction, checked_like, checked_params
+from curvature._operators.linear_operator import is_flat
 from optimizers._model import LocalModel, Proposal
 
 

@@ -9,15 +9,15 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from curvature import _trees as trees
-from curvature._expansion import ExpandedPart, Expansion
-from curvature._linearize import LinearMap, linearize
-from curvature._matrices import GaussNewtonOperator, _on_user_form
-from curvature._operator import Operator
-from curvature._problem import Outputs, Problem, anchored
-from curvature._split import Part
-from curvature._trees import PyTree
-from curvature._validation import check_nonnegative, is_inexact
+from curvature._core import trees
+from curvature._core.expansion import ExpandedPart, Expansion
+from curvature._core.linearize import LinearMap, linearize
+from curvature._core.problem import Outputs, Problem, anchored
+from curvature._core.split import Part
+from curvature._core.trees import PyTree
+from curvature._core.validation import check_nonnegative, is_inexact
+from curvature._operators.matrices import GaussNewtonOperator, _on_user_form
+from curvature._operators.operator import Operator
 from optimizers._curvatures import Function, GaussNewton
 
 

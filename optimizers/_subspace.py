@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from curvature import Status, StoppingRule, conjugate_gradient
-from curvature import _trees as trees
-from curvature._trees import PyTree
+from curvature._core import trees
+from curvature._core.trees import PyTree
 from optimizers import _averaging as averaging
 from optimizers._model import LocalModel, Proposal, length
 from optimizers._state import Pace

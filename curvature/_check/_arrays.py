@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from curvature._trees import PyTree
+from curvature._core.trees import PyTree
 
 Arrays = list[np.ndarray]
 

@@ -10,7 +10,7 @@ import numpy as np
 from curvature._check._arrays import Arrays, rms
 from curvature._check._examples import Examples, View
 from curvature._check._report import Notes, listing
-from curvature._validation import is_array
+from curvature._core.validation import is_array
 
 _MOST_TESTS = 256
 

@@ -16,9 +16,9 @@ from curvature._check._report import KINDS, CheckReport, Kind, Notes
 from curvature._check._splitting import check_splitting
 from curvature._check._subject import Subject
 from curvature._check._unused import check_unused
-from curvature._dataset import Dataset
-from curvature._problem import Reduction
-from curvature._trees import PyTree
+from curvature._core.problem import Reduction
+from curvature._core.trees import PyTree
+from curvature._operators.dataset import Dataset
 
 _NEED_EXAMPLES: tuple[Kind, ...] = ("ignored_examples", "coupled_examples", "wrong_reduction")
 

@@ -14,12 +14,12 @@ import numpy as np
 from curvature._check._arrays import Arrays, Layout, join, leaf_names, rms, take_apart
 from curvature._check._program import Program, custom_rules, draws_random_numbers, to_host
 from curvature._check._report import first_line
-from curvature._expansion import gradient_of_total
-from curvature._linearize import linearize, pullback
-from curvature._problem import Problem, Reduction, anchored
-from curvature._split import Part, has_examples
-from curvature._trees import PyTree
-from curvature._validation import is_array, is_inexact
+from curvature._core.expansion import gradient_of_total
+from curvature._core.linearize import linearize, pullback
+from curvature._core.problem import Problem, Reduction, anchored
+from curvature._core.split import Part, has_examples
+from curvature._core.trees import PyTree
+from curvature._core.validation import is_array, is_inexact
 
 
 class ModelPass(NamedTuple):

@@ -4,11 +4,11 @@ import dataclasses
 
 from jax import Array
 
-from curvature import _trees as trees
-from curvature._operator import Operator
-from curvature._split import example_counts
-from curvature._trees import PyTree
-from curvature._validation import checked_count
+from curvature._core import trees
+from curvature._core.split import example_counts
+from curvature._core.trees import PyTree
+from curvature._core.validation import checked_count
+from curvature._operators.operator import Operator
 from curvature.preconditioners._exact import FEW_PARAMETERS, OutputSpace, ParameterSpace
 from curvature.preconditioners._jacobian import output_shapes
 from curvature.preconditioners._kronecker import Kronecker, KroneckerState

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from curvature import _trees as trees
-from curvature._operator import Operator
-from curvature._trees import PyTree
-from curvature._validation import check_fraction, checked_count
+from curvature._core import trees
+from curvature._core.trees import PyTree
+from curvature._core.validation import check_fraction, checked_count
+from curvature._operators.operator import Operator
 from curvature.preconditioners._protocol import Inverse, on_vectors_of, shifts_of
 
 

@@ -8,15 +8,15 @@ import jax.numpy as jnp
 import jax.scipy.linalg as linalg
 from jax import Array
 
-from curvature import _trees as trees
-from curvature._expansion import ExpandedPart, Expansion
-from curvature._linear_operator import MAX_DENSE_SIZE
-from curvature._linearize import LinearMap
-from curvature._matrices import GaussNewtonOperator
-from curvature._operator import Operator
-from curvature._problem import Outputs
-from curvature._split import Part
-from curvature._trees import PyTree
+from curvature._core import trees
+from curvature._core.expansion import ExpandedPart, Expansion
+from curvature._core.linearize import LinearMap
+from curvature._core.problem import Outputs
+from curvature._core.split import Part
+from curvature._core.trees import PyTree
+from curvature._operators.linear_operator import MAX_DENSE_SIZE
+from curvature._operators.matrices import GaussNewtonOperator
+from curvature._operators.operator import Operator
 from curvature.preconditioners._jacobian import jacobian_of, output_shapes, weigh
 from curvature.preconditioners._protocol import Inverse, Stateless, on_vectors_of, shifts_of
 

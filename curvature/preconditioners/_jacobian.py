@@ -6,14 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from curvature import _sharding as sharding
-from curvature import _trees as trees
-from curvature._expansion import ExpandedPart, Expansion
-from curvature._linear_operator import PRODUCTS_AT_ONCE
-from curvature._linearize import LinearMap, pullback
-from curvature._problem import Outputs, Problem
-from curvature._split import example_counts, has_examples
-from curvature._trees import PyTree
+from curvature._core import sharding, trees
+from curvature._core.expansion import ExpandedPart, Expansion
+from curvature._core.linearize import LinearMap, pullback
+from curvature._core.problem import Outputs, Problem
+from curvature._core.split import example_counts, has_examples
+from curvature._core.trees import PyTree
+from curvature._operators.linear_operator import PRODUCTS_AT_ONCE
 
 
 def output_shapes(problem: Problem) -> Outputs:

@@ -6,12 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from curvature import _sharding as sharding
-from curvature import _trees as trees
-from curvature._linear_operator import PRODUCTS_AT_ONCE
-from curvature._operator import Operator
-from curvature._trees import PyTree
-from curvature._validation import checked_count
+from curvature._core import sharding, trees
+from curvature._core.trees import PyTree
+from curvature._core.validation import checked_count
+from curvature._operators.linear_operator import PRODUCTS_AT_ONCE
+from curvature._operators.operator import Operator
 from curvature.preconditioners._protocol import Inverse, Stateless, on_vectors_of, shifts_of
 
 # Each product that runs beside others holds its own activations. That pays only for a model too

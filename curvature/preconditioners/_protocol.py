@@ -6,11 +6,11 @@ from typing import Protocol
 import jax
 from jax import Array
 
-from curvature import _trees as trees
-from curvature._linear_operator import is_flat
-from curvature._linearize import LinearMap
-from curvature._operator import Operator
-from curvature._trees import PyTree
+from curvature._core import trees
+from curvature._core.linearize import LinearMap
+from curvature._core.trees import PyTree
+from curvature._operators.linear_operator import is_flat
+from curvature._operators.operator import Operator
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from jax import lax
 
-from curvature import _convolution_forms as forms
-from curvature._convolutions import with_fast_convolutions
+from curvature._core import convolution_forms as forms
+from curvature._core.convolutions import with_fast_convolutions
 from tests.oracles import assert_close, normal
 
 pytestmark = pytest.mark.usefixtures("float64")

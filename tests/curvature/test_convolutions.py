@@ -9,7 +9,7 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import curvature
-from curvature._convolutions import with_fast_convolutions
+from curvature._core.convolutions import with_fast_convolutions
 from tests import parallel, tiny_models
 from tests.oracles import assert_close, normal
 

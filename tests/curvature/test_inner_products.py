@@ -7,7 +7,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from curvature import _trees as trees
+from curvature._core import trees
 from tests.collectives import collectives
 from tests.oracles import normal
 

@@ -8,7 +8,7 @@ import scipy.sparse.linalg
 
 import curvature
 from curvature import LinearOperator, Operator
-from curvature._closures import with_arrays_exposed
+from curvature._core.closures import with_arrays_exposed
 from tests import oracles, parallel, tiny_models
 from tests.oracles import assert_close, flat, normal, shaped_as
 

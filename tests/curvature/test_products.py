@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import curvature
-from curvature._linearize import linearize
+from curvature._core.linearize import linearize
 from tests import oracles, tiny_models
 from tests.oracles import assert_close, flat, normal, shaped_as
 

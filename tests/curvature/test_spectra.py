@@ -10,7 +10,7 @@ import pytest
 from matplotlib.figure import Figure
 
 import curvature
-from curvature import _estimates
+from curvature._solvers import estimates as _estimates
 from tests import oracles, parallel, tiny_models
 from tests.oracles import assert_close, flat, normal
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import curvature
-from curvature._split import Split
+from curvature._core.split import Split
 from curvature.preconditioners import SquaredGradients
 from tests import parallel
 from tests.parallel import assert_close, forward

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from curvature import _sharding as sharding
-from curvature import _trees as trees
-from curvature._trees import PyTree
+from curvature._core import sharding, trees
+from curvature._core.trees import PyTree
 
 LinearMap = Callable[[PyTree], PyTree]
 

@@ -9,10 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from curvature import _sharding as sharding
-from curvature import _trees as trees
-from curvature._trees import PyTree
-from curvature._validation import checked_count, is_array
+from curvature._core import sharding, trees
+from curvature._core.trees import PyTree
+from curvature._core.validation import checked_count, is_array
 
 AxisName = Hashable | tuple[Hashable, ...] | None
 

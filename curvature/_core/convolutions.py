@@ -14,8 +14,8 @@ import jax
 from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
-from curvature._convolution_forms import Convolution, convolve, faster_form
-from curvature._trees import PyTree
+from curvature._core.convolution_forms import Convolution, convolve, faster_form
+from curvature._core.trees import PyTree
 
 # Under jit a form is one equation, which can take the place of another.
 _convolve = jax.jit(convolve, static_argnames=("given", "form"))

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from curvature import _trees as trees
-from curvature._linearize import LinearMap, linearize, pullback
-from curvature._probes import ExampleAxes, example_axes, random_signs
-from curvature._problem import Outputs, Problem, Rebuild
-from curvature._split import Part
-from curvature._trees import PyTree
+from curvature._core import trees
+from curvature._core.linearize import LinearMap, linearize, pullback
+from curvature._core.probes import ExampleAxes, example_axes, random_signs
+from curvature._core.problem import Outputs, Problem, Rebuild
+from curvature._core.split import Part
+from curvature._core.trees import PyTree
 
 
 class ExpandedPart(NamedTuple):

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from curvature import _trees as trees
-from curvature._split import AxisName, Part, Split, example_counts
-from curvature._trees import PyTree
-from curvature._validation import checked_params, is_inexact
+from curvature._core import trees
+from curvature._core.split import AxisName, Part, Split, example_counts
+from curvature._core.trees import PyTree
+from curvature._core.validation import checked_params, is_inexact
 
 Reduction = Literal["mean", "sum"]
 Outputs = list[Array]

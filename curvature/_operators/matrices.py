@@ -7,16 +7,20 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from curvature import _trees as trees
-from curvature._convolutions import with_fast_convolutions
-from curvature._dataset import BatchTerms, Dataset, DatasetOperator
-from curvature._expansion import Expansion, gradient_of_total
-from curvature._fisher_losses import empirical_fisher_loss, exact_fisher_loss, sampled_fisher_loss
-from curvature._linearize import LinearMap, pullback
-from curvature._operator import Operator
-from curvature._problem import AnchoredLoss, Problem, Reduction, anchored
-from curvature._split import AxisName, Part
-from curvature._trees import PyTree
+from curvature._core import trees
+from curvature._core.convolutions import with_fast_convolutions
+from curvature._core.expansion import Expansion, gradient_of_total
+from curvature._core.linearize import LinearMap, pullback
+from curvature._core.problem import AnchoredLoss, Problem, Reduction, anchored
+from curvature._core.split import AxisName, Part
+from curvature._core.trees import PyTree
+from curvature._operators.dataset import BatchTerms, Dataset, DatasetOperator
+from curvature._operators.fisher_losses import (
+    empirical_fisher_loss,
+    exact_fisher_loss,
+    sampled_fisher_loss,
+)
+from curvature._operators.operator import Operator
 from curvature.likelihoods import FromKL, Likelihood
 
 

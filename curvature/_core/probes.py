@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from curvature import _sharding as sharding
-from curvature._problem import Outputs, Problem
-from curvature._split import Part, example_counts, has_examples
+from curvature._core import sharding
+from curvature._core.problem import Outputs, Problem
+from curvature._core.split import Part, example_counts, has_examples
 
 ExampleAxes = list[int | None]
 """For each output, the axis along which the examples lie, or None if they all share it."""

@@ -13,12 +13,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from curvature import _sharding as sharding
-from curvature._probes import row_keys
-from curvature._problem import AnchoredLoss, Reduction, checked_loss
-from curvature._split import Part, example_counts, has_examples
-from curvature._trees import PyTree
-from curvature._validation import checked_count, is_array, is_inexact
+from curvature._core import sharding
+from curvature._core.probes import row_keys
+from curvature._core.problem import AnchoredLoss, Reduction, checked_loss
+from curvature._core.split import Part, example_counts, has_examples
+from curvature._core.trees import PyTree
+from curvature._core.validation import checked_count, is_array, is_inexact
 from curvature.likelihoods import FromKL, Likelihood
 
 

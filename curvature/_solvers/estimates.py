@@ -10,13 +10,13 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from matfree import decomp, stochtrace
 
-from curvature import _trees as trees
-from curvature._flat import FlatProduct, run_flat
-from curvature._linear_operator import from_flat_real
-from curvature._linearize import LinearMap
-from curvature._operator import Operator, as_symmetric
-from curvature._trees import PyTree
-from curvature._validation import checked_count
+from curvature._core import trees
+from curvature._core.linearize import LinearMap
+from curvature._core.trees import PyTree
+from curvature._core.validation import checked_count
+from curvature._operators.linear_operator import from_flat_real
+from curvature._operators.operator import Operator, as_symmetric
+from curvature._solvers.flat import FlatProduct, run_flat
 
 # Up to this many entries, keeping the Lanczos basis orthogonal costs little time or memory.
 # Beyond, quadrature does without: it then converges later, to the same value.

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from curvature._closures import with_arrays_exposed
-from curvature._operator import Operator, loops_for
+from curvature._core.closures import with_arrays_exposed
+from curvature._operators.operator import Operator, loops_for
 
 FlatProduct = Callable[[Array], Array]
 Result = TypeVar("Result")

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from curvature._trees import PyTree
+from curvature._core.trees import PyTree
 
 
 def with_arrays_exposed(fn: Callable[..., PyTree], *examples: PyTree) -> Callable[..., PyTree]:

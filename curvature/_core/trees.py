@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from curvature import _sharding as sharding
+from curvature._core import sharding
 
 PyTree = Any
 

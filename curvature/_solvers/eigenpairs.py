@@ -13,13 +13,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from curvature import _trees as trees
-from curvature._flat import FlatProduct, run_flat
-from curvature._linear_operator import from_flat_real
-from curvature._linearize import LinearMap
-from curvature._operator import Operator, as_symmetric
-from curvature._trees import PyTree
-from curvature._validation import check_nonnegative, checked_count
+from curvature._core import trees
+from curvature._core.linearize import LinearMap
+from curvature._core.trees import PyTree
+from curvature._core.validation import check_nonnegative, checked_count
+from curvature._operators.linear_operator import from_flat_real
+from curvature._operators.operator import Operator, as_symmetric
+from curvature._solvers.flat import FlatProduct, run_flat
 
 # A residual this many rounding units of ‖A‖ is what a product's own rounding leaves.
 _ROUNDING_UNITS = 100

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from curvature import _trees as trees
-from curvature._linear_operator import is_flat
-from curvature._linearize import LinearMap
-from curvature._operator import Operator, check_symmetric, loops_for
-from curvature._stopping import Progress, Residual, StoppingRule
-from curvature._trees import PyTree
-from curvature._validation import checked_like
+from curvature._core import trees
+from curvature._core.linearize import LinearMap
+from curvature._core.trees import PyTree
+from curvature._core.validation import checked_like
+from curvature._operators.linear_operator import is_flat
+from curvature._operators.operator import Operator, check_symmetric, loops_for
+from curvature._solvers.stopping import Progress, Residual, StoppingRule
 
 
 class Status(enum.IntEnum):

@@ -5,10 +5,10 @@ from typing import Any
 
 from jax.typing import ArrayLike
 
-from curvature._matrices import fisher, gauss_newton, hessian
-from curvature._problem import Reduction
-from curvature._split import AxisName
-from curvature._trees import PyTree
+from curvature._core.problem import Reduction
+from curvature._core.split import AxisName
+from curvature._core.trees import PyTree
+from curvature._operators.matrices import fisher, gauss_newton, hessian
 from curvature.likelihoods import Likelihood
 
 

@@ -6,9 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from curvature import _sharding as sharding
-from curvature import _trees as trees
-from curvature._trees import PyTree
+from curvature._core import sharding, trees
+from curvature._core.trees import PyTree
 
 
 def is_array(leaf: Any) -> bool:

@@ -11,12 +11,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from curvature import _trees as trees
-from curvature._expansion import Expansion
-from curvature._linear_operator import LinearOperator, check_real_scalar, check_summable
-from curvature._linearize import LinearMap
-from curvature._trees import PyTree
-from curvature._validation import check_nonnegative, checked_like
+from curvature._core import trees
+from curvature._core.expansion import Expansion
+from curvature._core.linearize import LinearMap
+from curvature._core.trees import PyTree
+from curvature._core.validation import check_nonnegative, checked_like
+from curvature._operators.linear_operator import LinearOperator, check_real_scalar, check_summable
 
 
 class Operator(LinearOperator):

@@ -4,12 +4,12 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from curvature import _trees as trees
-from curvature._cg import Status, conjugate_gradient
-from curvature._linearize import LinearMap
-from curvature._operator import Operator, as_symmetric
-from curvature._stopping import Residual
-from curvature._trees import PyTree
+from curvature._core import trees
+from curvature._core.linearize import LinearMap
+from curvature._core.trees import PyTree
+from curvature._operators.operator import Operator, as_symmetric
+from curvature._solvers.cg import Status, conjugate_gradient
+from curvature._solvers.stopping import Residual
 
 
 def inverse(

@@ -11,11 +11,11 @@ import scipy.sparse.linalg
 from jax import Array
 from jax.typing import ArrayLike
 
-from curvature import _trees as trees
-from curvature._closures import compiled
-from curvature._linearize import LinearMap
-from curvature._trees import PyTree
-from curvature._validation import checked_count, checked_like, is_array, is_inexact
+from curvature._core import trees
+from curvature._core.closures import compiled
+from curvature._core.linearize import LinearMap
+from curvature._core.trees import PyTree
+from curvature._core.validation import checked_count, checked_like, is_array, is_inexact
 
 MAX_DENSE_SIZE = 16_384
 # Products that run side by side when many are needed; each holds a set of activations.

@@ -6,17 +6,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from curvature import _sharding as sharding
-from curvature import _trees as trees
-from curvature._dataset import Dataset
-from curvature._expansion import ExpandedPart, Expansion
-from curvature._linear_operator import LinearOperator
-from curvature._matrices import GaussNewtonOperator
-from curvature._operator import Operator
-from curvature._problem import Outputs, Problem, Reduction, anchored
-from curvature._split import AxisName, Part
-from curvature._trees import PyTree
-from curvature._validation import is_inexact
+from curvature._core import sharding, trees
+from curvature._core.expansion import ExpandedPart, Expansion
+from curvature._core.problem import Outputs, Problem, Reduction, anchored
+from curvature._core.split import AxisName, Part
+from curvature._core.trees import PyTree
+from curvature._core.validation import is_inexact
+from curvature._operators.dataset import Dataset
+from curvature._operators.linear_operator import LinearOperator
+from curvature._operators.matrices import GaussNewtonOperator
+from curvature._operators.operator import Operator
 
 
 class _OutputVectors:

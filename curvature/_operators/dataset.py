@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from curvature import _trees as trees
-from curvature._closures import compiled
-from curvature._operator import Operator
-from curvature._problem import AnchoredLoss, Reduction
-from curvature._split import Part, example_counts
-from curvature._trees import PyTree
-from curvature._validation import checked_params, is_array
+from curvature._core import trees
+from curvature._core.closures import compiled
+from curvature._core.problem import AnchoredLoss, Reduction
+from curvature._core.split import Part, example_counts
+from curvature._core.trees import PyTree
+from curvature._core.validation import checked_params, is_array
+from curvature._operators.operator import Operator
 
 # Two passes whose losses differ by more than this saw different data, not different rounding.
 _PASS_TOLERANCE = 1e-4

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from curvature._trees import PyTree
-from curvature._validation import check_nonnegative, checked_count
+from curvature._core.trees import PyTree
+from curvature._core.validation import check_nonnegative, checked_count
 
 
 class Progress(NamedTuple):

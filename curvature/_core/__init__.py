@@ -1,0 +1,1 @@
+"""A problem, its split over micro-batches and devices, and its one linearization."""

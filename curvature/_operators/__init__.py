@@ -1,0 +1,1 @@
+"""The algebra of operators, and the matrices of a problem."""

@@ -1,0 +1,1 @@
+"""Conjugate gradient, inverses, eigenpairs and estimates."""
