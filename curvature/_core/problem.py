@@ -1,6 +1,8 @@
 """A model, a loss and a batch, as every product and the optimizer see them."""
 
+import functools
 import inspect
+import warnings
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -10,6 +12,7 @@ from jax import Array
 
 from curvature._core import trees
 from curvature._core.split import AxisName, Part, Split, example_counts
+from curvature._core.tracing import depends_on
 from curvature._core.trees import PyTree
 from curvature._core.validation import checked_params, is_inexact
 
@@ -33,6 +36,21 @@ def call_loss(loss_fn: Callable[..., Any], outputs: PyTree, batch: PyTree, conte
     if context is not None and "context" in inspect.signature(loss_fn).parameters:
         return loss_fn(*arguments, context=context)
     return loss_fn(*arguments)
+
+
+def without_aux(loss_fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Return the loss of a function that returns (loss, aux), under the same signature."""
+
+    def loss_alone(*args: Any, **kwargs: Any) -> Any:
+        result = loss_fn(*args, **kwargs)
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise TypeError(
+                f"has_aux is set, but loss_fn returned {type(result).__name__}, not a pair. Return "
+                "(loss, aux), or leave has_aux out."
+            )
+        return result[0]
+
+    return functools.update_wrapper(loss_alone, loss_fn, assigned=(), updated=())
 
 
 def anchored(loss_fn: Callable[..., Any], context: Any) -> AnchoredLoss:
@@ -67,6 +85,7 @@ class Problem:
         self._loss = loss
         self._keywords = {} if context is None else {"context": context}
         self._reduction = reduction
+        self._is_weight_checked = False
         if batch is None:
             _check_needs_no_batch(forward_fn, self._keywords)
 
@@ -100,6 +119,9 @@ class Problem:
         """Return a part's (total, weight). The weights of a summed loss add up to one."""
         total, weight = checked_loss(self._loss(outputs, anchor, part))
         total = trees.widen(total)
+        if weight is not None and not self._is_weight_checked:
+            self._is_weight_checked = True
+            self._warn_if_weight_is_aux(outputs, part)
         if weight is None and self._reduction == "sum":
             # Equal shares would add up to one only within rounding.
             weight = jnp.asarray(part.is_first)
@@ -123,6 +145,23 @@ class Problem:
             return self.loss(rebuild(outputs), rebuild(outputs), part)
 
         return self.split.sum(evaluate)
+
+    def _warn_if_weight_is_aux(self, outputs: PyTree, part: Part) -> None:
+        def from_outputs(outputs: PyTree) -> Array:
+            return self._loss(outputs, outputs, part)[1]
+
+        def from_params(params: PyTree) -> Array:
+            outputs, rebuild = self.forward(self.split.varying(params), part.batch)
+            return from_outputs(rebuild(outputs))
+
+        # The model is traced only on suspicion: it may just hand on a mask of the batch.
+        if depends_on(from_outputs, outputs) and depends_on(from_params, self.params) is not False:
+            warnings.warn(
+                "loss_fn returned a pair, which is read as (total, weight), so the objective is "
+                "the first value divided by the second. But the second depends on the model's "
+                "outputs. If it is a metric, such as the accuracy, pass has_aux=True.",
+                stacklevel=2,
+            )
 
 
 def _check_needs_no_batch(forward_fn: Callable[..., PyTree], keywords: dict[str, Any]) -> None:
@@ -151,12 +190,12 @@ def _checked_scalar(value: Any, role: str) -> Array:
     if not jax.tree_util.all_leaves([value]):
         raise TypeError(
             f"loss_fn returned {role}{type(value).__name__}, not a scalar. Return the loss alone, "
-            "or the pair (total, weight)."
+            "or the pair (total, weight). For (loss, aux), pass has_aux=True."
         )
     if jnp.ndim(value) != 0:
         raise ValueError(
             f"loss_fn returned {role}shape {jnp.shape(value)}, not a scalar. Average over the "
-            "batch first."
+            "batch first." + (" For (loss, aux), pass has_aux=True." if role else "")
         )
     if trees.is_complex(value):
         raise TypeError("loss_fn returned a complex number. Return a real one, such as abs(z)**2.")

@@ -11,7 +11,7 @@ from curvature._core import trees
 from curvature._core.convolutions import with_fast_convolutions
 from curvature._core.expansion import Expansion, gradient_of_total
 from curvature._core.linearize import LinearMap, pullback
-from curvature._core.problem import AnchoredLoss, Problem, Reduction, anchored
+from curvature._core.problem import AnchoredLoss, Problem, Reduction, anchored, without_aux
 from curvature._core.split import AxisName, Part
 from curvature._core.trees import PyTree
 from curvature._operators.dataset import BatchTerms, Dataset, DatasetOperator
@@ -150,6 +150,7 @@ def hessian(
     fn: Callable[..., Any],
     params: PyTree,
     *,
+    has_aux: bool = False,
     batch: PyTree = None,
     context: Any = None,
     damping: ArrayLike = 0.0,
@@ -171,6 +172,7 @@ def hessian(
          [2. 0.]]
     """
     options = batch, context, damping, reduction, microbatch_size, axis_name
+    fn = without_aux(fn) if has_aux else fn
     return _build(_HessianOfFunction, fn, lambda value, anchor, part: value, params, *options)
 
 
@@ -179,6 +181,7 @@ def gauss_newton(
     loss_fn: Callable[..., Any],
     params: PyTree,
     *,
+    has_aux: bool = False,
     batch: PyTree = None,
     context: Any = None,
     damping: ArrayLike = 0.0,
@@ -199,6 +202,8 @@ def gauss_newton(
         loss_fn: `(outputs, batch) -> scalar`, or the pair `(total, weight)`, which stands for
             total / weight with both summed over the whole batch. The weight is held constant.
         params: Any pytree of real or complex floating-point arrays.
+        has_aux: Whether `loss_fn` returns `(loss, aux)`, where `loss` is either of the above.
+            `aux` is ignored.
         batch: Examples along the leading axis, or a `Dataset` of such batches. Without it, neither
             function receives a batch.
         context: What belongs to a step and is not split, such as a dropout key. It is passed as
@@ -223,7 +228,8 @@ def gauss_newton(
         [4.5 6.5]
     """
     options = batch, context, damping, reduction, microbatch_size, axis_name
-    return _build(GaussNewtonOperator, forward_fn, anchored(loss_fn, context), params, *options)
+    loss = anchored(without_aux(loss_fn) if has_aux else loss_fn, context)
+    return _build(GaussNewtonOperator, forward_fn, loss, params, *options)
 
 
 def fisher(
@@ -290,6 +296,7 @@ def empirical_fisher(
     loss_fn: Callable[..., Any],
     params: PyTree,
     *,
+    has_aux: bool = False,
     batch: PyTree = None,
     context: Any = None,
     damping: ArrayLike = 0.0,
@@ -312,6 +319,7 @@ def empirical_fisher(
         >>> print(E.to_dense())
         [[5.]]
     """
+    loss_fn = without_aux(loss_fn) if has_aux else loss_fn
     loss = empirical_fisher_loss(anchored(loss_fn, context), reduction)
     options = batch, context, damping, reduction, microbatch_size, axis_name
     return _build(GaussNewtonOperator, forward_fn, loss, params, *options, rows_are_examples=True)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from curvature._core import sharding, trees
 from curvature._core.expansion import ExpandedPart, Expansion
-from curvature._core.problem import Outputs, Problem, Reduction, anchored
+from curvature._core.problem import Outputs, Problem, Reduction, anchored, without_aux
 from curvature._core.split import AxisName, Part
 from curvature._core.trees import PyTree
 from curvature._core.validation import is_inexact
@@ -142,6 +142,7 @@ def output_hessian(
     loss_fn: Callable[..., Any],
     params: PyTree,
     *,
+    has_aux: bool = False,
     batch: PyTree = None,
     context: Any = None,
     reduction: Reduction = "mean",
@@ -157,7 +158,7 @@ def output_hessian(
     _refuse_dataset(batch)
     problem = Problem(
         forward_fn,
-        anchored(loss_fn, context),
+        anchored(without_aux(loss_fn) if has_aux else loss_fn, context),
         params,
         batch=batch,
         context=context,

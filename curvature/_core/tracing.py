@@ -1,0 +1,40 @@
+"""Questions about a function that tracing it answers, with nothing compiled or run."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import Array
+
+from curvature._core.trees import PyTree
+from curvature._core.validation import is_array
+
+
+def depends_on(fn: Callable[[PyTree], Array], tree: PyTree) -> bool | None:
+    """Tell whether `fn(tree)` reads the values of the arrays in `tree`, or None if unknown.
+
+    `vmap` follows values, where a derivative would stop at an `argmax` or a comparison.
+    """
+    leaves, structure = jax.tree.flatten(tree)
+    is_reached = False
+    probe = jax.custom_batching.custom_vmap(lambda result: result)
+
+    @probe.def_vmap
+    def note(size: int, is_batched: list[bool], result: Array) -> tuple[Array, bool]:
+        nonlocal is_reached
+        is_reached = True
+        return result, is_batched[0]
+
+    def probed(arrays: dict[int, Any]) -> Array:
+        return probe(fn(structure.unflatten(arrays.get(i, x) for i, x in enumerate(leaves))))
+
+    def batched() -> Array:
+        arrays = {i: leaf[None] for i, leaf in enumerate(leaves) if is_array(leaf)}
+        return jax.vmap(probed, axis_size=1)(arrays)
+
+    try:
+        jax.eval_shape(batched)
+    except Exception:
+        # The function is the user's, and may refuse vmap in any way.
+        return None
+    return is_reached
