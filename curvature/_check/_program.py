@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
 
+from curvature import _compat as core
 from curvature._core.trees import PyTree
 
 SINGLE = float(np.finfo(np.float32).eps)

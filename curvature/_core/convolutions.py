@@ -7,13 +7,14 @@ and every solver is a loop, so each convolution is replaced here by a form that 
 """
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
+from curvature import _compat
 from curvature._core.convolution_forms import Convolution, convolve, faster_form
 from curvature._core.trees import PyTree
 
@@ -26,16 +27,22 @@ def with_fast_convolutions(compute: Callable[[], PyTree]) -> PyTree:
     if jax.default_backend() != "cpu":
         return compute()
     closed, shapes = jax.make_jaxpr(compute, return_shape=True)()
-    leaves = jax.core.eval_jaxpr(_rewritten(closed.jaxpr), closed.consts)
+    try:
+        jaxpr = _rewritten(closed.jaxpr)
+    except (ImportError, AttributeError, TypeError) as error:
+        # The rewrite only saves time, so a change in how JAX stores programs must not be fatal.
+        warnings.warn(f"Convolutions may run slowly on the CPU: {error}", stacklevel=2)
+        jaxpr = closed.jaxpr
+    leaves = jax.core.eval_jaxpr(jaxpr, closed.consts)
     return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
 
 
 def _rewritten(value: Any) -> Any:
     """Rewrite a jaxpr, or an equation's parameter. What needs no change stays the same object."""
-    if isinstance(value, Jaxpr):
+    if isinstance(value, _compat.Jaxpr):
         equations = list(map(_rewritten_equation, value.eqns))
         return value if _are_same(equations, value.eqns) else value.replace(eqns=equations)
-    if isinstance(value, ClosedJaxpr):
+    if isinstance(value, _compat.ClosedJaxpr):
         jaxpr = _rewritten(value.jaxpr)
         return value if jaxpr is value.jaxpr else value.replace(jaxpr=jaxpr)
     if type(value) is tuple:
@@ -44,7 +51,7 @@ def _rewritten(value: Any) -> Any:
     return value
 
 
-def _rewritten_equation(equation: JaxprEqn) -> JaxprEqn:
+def _rewritten_equation(equation: Any) -> Any:
     if equation.primitive.name == "shard_map":
         # Its body has types that mean nothing out here.
         return equation
