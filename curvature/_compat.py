@@ -3,7 +3,6 @@
 A name is imported when it is first read, so that a change breaks only what needs that name.
 """
 
-import functools
 import importlib
 from typing import Any
 
@@ -12,7 +11,6 @@ import jax
 _TYPES = ("ClosedJaxpr", "Jaxpr", "Literal")
 
 
-@functools.cache
 def __getattr__(name: str) -> Any:
     if name not in _TYPES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import pytest
 
 import curvature
-from curvature import _compat
 
 ROOT = Path(__file__).parents[1]
 STEP_WITHOUT_EXTEND = """
@@ -34,10 +33,8 @@ def test_importing_and_a_default_step_need_no_jax_extend():
 
 
 @pytest.mark.parametrize("names", [{}, {"Jaxpr": "no longer a class"}])
-def test_a_product_survives_changed_names_in_jax_extend(names, monkeypatch, request):
+def test_a_product_survives_changed_names_in_jax_extend(names, monkeypatch):
     monkeypatch.setitem(sys.modules, "jax.extend.core", types.SimpleNamespace(**names))
-    _compat.__getattr__.cache_clear()
-    request.addfinalizer(_compat.__getattr__.cache_clear)
     with pytest.warns(UserWarning, match="Convolutions may run slowly"):
         assert jax.jit(lambda x: curvature.gvp(jnp.square, jnp.square, x, x))(1.0) == 8
 

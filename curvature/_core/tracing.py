@@ -26,7 +26,8 @@ def depends_on(fn: Callable[[PyTree], Array], tree: PyTree) -> bool | None:
         return result, is_batched[0]
 
     def probed(arrays: dict[int, Any]) -> Array:
-        return probe(fn(structure.unflatten(arrays.get(i, x) for i, x in enumerate(leaves))))
+        merged = [arrays.get(i, leaf) for i, leaf in enumerate(leaves)]
+        return probe(fn(jax.tree.unflatten(structure, merged)))
 
     def batched() -> Array:
         arrays = {i: leaf[None] for i, leaf in enumerate(leaves) if is_array(leaf)}
