@@ -1,7 +1,6 @@
 """A caller's mistake raises while tracing, and names the argument or leaf, and the remedy."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -95,16 +94,6 @@ def test_negative_or_non_finite_damping_is_refused(call, damping):
 def test_an_empty_batch_is_refused(call):
     model = MODEL._replace(batch=jax.tree.map(lambda leaf: leaf[:0], MODEL.batch))
     assert_refused(lambda: call(model, PARAMS, 1.0), "batch is empty", "Skip")
-
-
-@at_each_entry_point
-def test_a_while_loop_in_the_model_is_refused(call):
-    def forward_fn(params, batch):
-        start = MODEL.forward_fn(params, batch)
-        return jax.lax.while_loop(lambda x: jnp.abs(x).max() > 1, lambda x: x / 2, start)
-
-    model = MODEL._replace(forward_fn=forward_fn)
-    assert_refused(lambda: call(model, PARAMS, 1.0), "while_loop", "Use lax.scan")
 
 
 @pytest.mark.parametrize("wrap", [lambda optimizer: optimizer, optax.chain], ids=["bare", "chain"])

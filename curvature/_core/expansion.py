@@ -1,5 +1,6 @@
 """A problem expanded about its parameters: the model to first order, the loss to second."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from curvature._core import trees
-from curvature._core.linearize import LinearMap, linearize, pullback
+from curvature._core.linearize import LinearMap, linearize, linearize_gradient, pullback
 from curvature._core.probes import ExampleAxes, example_axes, random_signs
 from curvature._core.problem import Outputs, Problem, Rebuild
 from curvature._core.split import Part
@@ -28,14 +29,20 @@ class ExpandedPart(NamedTuple):
     loss_gradient: Outputs
     loss_hessian: LinearMap
     rebuild: Rebuild
+    pull_alone: LinearMap
+    jacobian: Array | None
 
 
 def gradient_of_total(
     fn: Callable[[PyTree], tuple[Array, Array]], point: PyTree
 ) -> tuple[PyTree, tuple[Array, Array]]:
-    """Return the gradient of a part's total, with (total, weight) as aux for `pullback`."""
-    total, pull, weight = pullback(fn, point)
-    return pull(jnp.ones_like(total)), (total, weight)
+    """Return the gradient of a part's total, with (total, weight) as aux."""
+    with contextlib.suppress(Exception):
+        total, pull, weight = pullback(fn, point)
+        return pull(jnp.ones_like(total)), (total, weight)
+    # Without reverse mode this finds another route, or raises the error that explains why not.
+    linear = linearize(fn, point)
+    return linear.pull_alone(jnp.ones_like(linear.value)), (linear.value, linear.aux)
 
 
 class Expansion:
@@ -69,7 +76,7 @@ class Expansion:
         return trees.scale(1 / self.weight, self.sum(fn))
 
     def value_and_gradient(self) -> tuple[Array, PyTree]:
-        return self.mean(lambda piece: (piece.total, piece.pull(piece.loss_gradient)))
+        return self.mean(lambda piece: (piece.total, piece.pull_alone(piece.loss_gradient)))
 
     def product(self, vector: PyTree) -> PyTree:
         """Return JᵀHJv."""
@@ -133,10 +140,19 @@ class Expansion:
         def part_loss(outputs: Outputs) -> tuple[Array, Array]:
             return problem.loss(rebuild(outputs), rebuild(model.value), part)
 
-        # H is symmetric, so the pullback of the gradient is all that it needs.
-        gradient, hessian, (total, weight) = pullback(
+        gradient, hessian, (total, weight) = linearize_gradient(
             lambda outputs: gradient_of_total(part_loss, outputs), model.value
         )
         return ExpandedPart(
-            part, model.value, model.push, model.pull, total, weight, gradient, hessian, rebuild
+            part=part,
+            outputs=model.value,
+            push=model.push,
+            pull=model.pull,
+            total=total,
+            weight=weight,
+            loss_gradient=gradient,
+            loss_hessian=hessian,
+            rebuild=rebuild,
+            pull_alone=model.pull_alone,
+            jacobian=model.matrix,
         )

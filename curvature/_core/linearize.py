@@ -1,15 +1,24 @@
-"""The one way to linearize."""
+"""The one way to linearize, by the cheapest exact route that tracing finds."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+from jax import Array
 
 from curvature._core import sharding, trees
+from curvature._core.basis import PRODUCTS_AT_ONCE, images_of_basis, shaped_as
+from curvature._core.closures import with_arrays_exposed
 from curvature._core.trees import PyTree
 
 LinearMap = Callable[[PyTree], PyTree]
+WithAux = Callable[[PyTree], tuple[PyTree, Any]]
+
+# Half of the exact preconditioners' budget, since stacking the rows may copy them.
+MAX_HELD_BYTES = 2**27
+# A product that took more passes than this would look like a hang.
+MAX_PASSES_PER_PRODUCT = 4096
 
 
 class Linearization(NamedTuple):
@@ -19,42 +28,123 @@ class Linearization(NamedTuple):
     pull: LinearMap
     """u ↦ Jᵀu"""
     aux: Any
+    pull_alone: LinearMap
+    """`pull` for a gradient, which does not form J if one pass will do."""
+    matrix: Array | None = None
+    """J, if it had to be formed."""
 
 
-def pullback(
-    fn: Callable[[PyTree], tuple[PyTree, Any]], point: PyTree
-) -> tuple[PyTree, LinearMap, Any]:
-    """Run `fn`, which returns (value, aux), once. Return the value, u ↦ Jᵀu and aux."""
-    with _explaining_while_loops():
-        value, vjp, aux = jax.vjp(fn, point, has_aux=True)
-
-    def pull(cotangent: PyTree) -> PyTree:
-        with _explaining_while_loops():
-            return vjp(sharding.like(cotangent, value))[0]
-
-    return value, pull, aux
+def pullback(fn: WithAux, point: PyTree) -> tuple[PyTree, LinearMap, Any]:
+    """Run `fn`, which returns (value, aux), once in reverse mode. Return value, u ↦ Jᵀu and aux."""
+    value, vjp, aux = jax.vjp(fn, point, has_aux=True)
+    return value, lambda cotangent: vjp(sharding.like(cotangent, value))[0], aux
 
 
-def linearize(fn: Callable[[PyTree], tuple[PyTree, Any]], point: PyTree) -> Linearization:
-    """Run `fn`, which returns (value, aux), once, and return both maps of its Jacobian.
+def linearize(fn: WithAux, point: PyTree) -> Linearization:
+    """Run `fn`, which returns (value, aux), and return both maps of its Jacobian.
 
-    Jv is the pullback of the pullback. That takes no more arithmetic than `jax.linearize`, and
-    unlike it works through `custom_vjp`.
+    As a rule Jv is the pullback of the pullback. That takes no more arithmetic than
+    `jax.linearize`, and unlike it works through `custom_vjp`. If JAX can give only one of the two
+    maps, the other comes from J's rows or columns.
     """
-    value, pull, aux = pullback(fn, point)
-    _, push, _ = pullback(lambda cotangent: (pull(cotangent), None), trees.zeros_like(value))
-    return Linearization(value, push, pull, aux)
-
-
-@contextlib.contextmanager
-def _explaining_while_loops() -> Iterator[None]:
     try:
-        yield
-    except ValueError as error:
-        if "while_loop" not in str(error):
-            raise
-        raise ValueError(
-            "forward_fn or loss_fn differentiates through lax.while_loop (or a fori_loop with "
-            "traced bounds), which has no reverse-mode derivative. Use lax.scan with a fixed "
-            "number of steps, or give the loop a jax.custom_vjp rule."
-        ) from error
+        value, pull, aux = pullback(fn, point)
+        try:
+            _, push, _ = pullback(lambda u: (pull(u), None), trees.zeros_like(value))
+            return Linearization(value, _traced(push, point), pull, aux, pull)
+        except Exception as error:
+            # The function is the user's, and may refuse a mode in any way.
+            pull = _traced(pull, value)
+            by_rows, push, rows = _with_transpose(pull, value, point, _explainer(fn, point, error))
+            return Linearization(value, push, by_rows, aux, pull, rows)
+    except Exception as error:
+        explain = _explainer(fn, point, error)
+    # A mistake that has nothing to do with derivatives is raised here, as itself.
+    value, aux = fn(point)
+    push = _forward_mode(fn, point, explain, "Neither forward nor reverse mode gives a derivative.")
+    push, pull, columns = _with_transpose(push, point, value, explain)
+    return Linearization(value, push, pull, aux, pull, None if columns is None else columns.T)
+
+
+def linearize_gradient(gradient: WithAux, point: PyTree) -> tuple[PyTree, LinearMap, Any]:
+    """Like `pullback`, for a gradient. Its Jacobian is symmetric, so either mode will do."""
+    try:
+        value, product, aux = pullback(gradient, point)
+        return value, _traced(product, point), aux
+    except Exception as error:
+        explain = _explainer(gradient, point, error)
+    value, aux = gradient(point)
+    failure = (
+        "There is a gradient, but no exact second derivative. A Gauss-Newton matrix needs none of "
+        "forward_fn, so use that, with the layer in forward_fn and not in loss_fn."
+    )
+    return value, lambda v: _forward_mode(gradient, point, explain, failure)(v), aux
+
+
+def _traced(linear_map: LinearMap, domain: PyTree) -> LinearMap:
+    """Trace a map now, so that a missing rule shows. Later calls replay the trace, and save it."""
+    replay = with_arrays_exposed(linear_map, domain)
+    return lambda vector: replay(sharding.like(vector, domain))
+
+
+def _forward_mode(
+    fn: WithAux, point: PyTree, explain: Callable[[str], Exception], failure: str
+) -> LinearMap:
+    def push(vector: PyTree) -> PyTree:
+        return jax.jvp(lambda point: fn(point)[0], (point,), (vector,))[1]
+
+    try:
+        traced = _traced(push, point)
+        # This stands for the tangent of a custom_vjp, and would fail only once it is compiled.
+        if not re.search(r"= custom_lin\b", str(jax.make_jaxpr(traced)(point))):
+            return traced
+    except Exception:
+        pass
+    raise explain(failure)
+
+
+def _with_transpose(
+    known: LinearMap, domain: PyTree, codomain: PyTree, explain: Callable[[str], Exception]
+) -> tuple[LinearMap, LinearMap, Array | None]:
+    """Return A, Aᵀ and, if it fits, the matrix Aᵀ, from the products of A with unit vectors."""
+    passes, dtype = trees.size(domain), trees.scalar_dtype((domain, codomain))
+    row_bytes = trees.size(codomain) * dtype.itemsize
+    if passes * row_bytes <= MAX_HELD_BYTES:
+        matrix = images_of_basis(known, domain).astype(dtype)
+
+        def times(matrix: Array, like: PyTree) -> LinearMap:
+            return lambda v: shaped_as(trees.contract(matrix, trees.flatten(v).astype(dtype)), like)
+
+        return times(matrix.T, codomain), times(matrix, domain), matrix
+
+    def streamed(vector: PyTree) -> PyTree:
+        if passes > MAX_PASSES_PER_PRODUCT:
+            raise explain(
+                f"Only one mode of differentiation works, so a product takes {passes:,} passes, "
+                f"and their results ({passes * row_bytes // 2**20:,} MiB) are too large to keep. "
+                "If the passes count outputs, a smaller microbatch_size makes them fewer."
+            )
+        at_once = min(max(MAX_HELD_BYTES // row_bytes, 1), PRODUCTS_AT_ONCE)
+        entries = images_of_basis(lambda unit: trees.dot(known(unit), vector), domain, at_once)
+        return shaped_as(entries[:, 0], domain)
+
+    return known, streamed, None
+
+
+def _explainer(fn: WithAux, point: PyTree, obstacle: Exception) -> Callable[[str], Exception]:
+    """Return a maker of errors that name what stopped reverse mode, and the remedy."""
+
+    def explain(failure: str) -> Exception:
+        program = str(jax.make_jaxpr(lambda point: fn(point)[0])(point))
+        names = re.findall(r"custom_vjp_call\[\s*name=(\S+)", program)
+        names += re.findall(r"= (while|pallas_call|ffi_call|\w+_callback)\[", program)
+        error = ValueError(
+            f"{failure} Layers that may lack a rule: {', '.join(dict.fromkeys(names)) or 'unknown'}"
+            '. Write the layer in plain JAX (implementation="xla" for attention, lax.scan for a '
+            "loop), or give it a custom_vjp whose backward rule is plain JAX. No finite "
+            f"differences are taken. JAX said: {type(obstacle).__name__}: {obstacle}"
+        )
+        error.__cause__ = obstacle
+        return error
+
+    return explain

@@ -100,6 +100,11 @@ def dot(left: PyTree, right: PyTree) -> Array:
     return sum(sums, jnp.zeros((), dtype))
 
 
+def contract(left: Array, right: Array, axes: Any = 1) -> Array:
+    """Return `tensordot` in full precision. By default an accelerator keeps about three digits."""
+    return jnp.tensordot(left, right, axes, precision=jax.lax.Precision.HIGHEST)
+
+
 def inner_products(lefts: Sequence[PyTree], rights: Sequence[PyTree]) -> Array:
     """Return the matrix of ⟨lefts[i], rights[j]⟩, which the caller knows to be symmetric."""
     indices = range(len(lefts))

@@ -12,14 +12,13 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from curvature._core import trees
+from curvature._core.basis import PRODUCTS_AT_ONCE, side_by_side
 from curvature._core.closures import compiled
 from curvature._core.linearize import LinearMap
 from curvature._core.trees import PyTree
 from curvature._core.validation import checked_count, checked_like, is_array, is_inexact
 
 MAX_DENSE_SIZE = 16_384
-# Products that run side by side when many are needed; each holds a set of activations.
-PRODUCTS_AT_ONCE = 16
 
 
 def is_flat(vector: PyTree, like: PyTree) -> bool:
@@ -145,7 +144,8 @@ class LinearOperator:
         """Return the products with vectors that are stacked on a leading axis, stacked likewise.
 
         `vectors` is a pytree, or a matrix whose rows are flat vectors. `at_once` products run side
-        by side, each with its own tangents in memory. Over a `Dataset` they run in turn.
+        by side, each with its own tangents in memory. Over a `Dataset`, or if the model has no
+        `vmap` rule, they run in turn.
         """
         vectors = jax.tree.map(jnp.asarray, vectors)
         counts = {len(leaf) if leaf.ndim else 0 for leaf in jax.tree.leaves(vectors)}
@@ -208,7 +208,7 @@ class LinearOperator:
 
     def _map(self, fn: Callable[[PyTree], PyTree], stacked: PyTree, at_once: int) -> PyTree:
         if not self._is_streamed:
-            return jax.lax.map(fn, stacked, batch_size=at_once)
+            return side_by_side(fn, stacked, at_once)
         with jax.disable_jit():
             return jax.lax.map(fn, stacked)
 

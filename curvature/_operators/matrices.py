@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from curvature._core import trees
 from curvature._core.convolutions import with_fast_convolutions
 from curvature._core.expansion import Expansion, gradient_of_total
-from curvature._core.linearize import LinearMap, pullback
+from curvature._core.linearize import LinearMap, linearize_gradient
 from curvature._core.problem import AnchoredLoss, Problem, Reduction, anchored, without_aux
 from curvature._core.split import AxisName, Part
 from curvature._core.trees import PyTree
@@ -34,6 +34,8 @@ def _on_user_form(matvec: LinearMap, like: PyTree) -> LinearMap:
 class GaussNewtonOperator(Operator):
     """JᵀHJ, for any loss, anchored or not."""
 
+    _has_model = True
+
     def __init__(self, problem: Problem) -> None:
         self._held = Expansion(problem)
         self._weight = self._held.weight
@@ -50,6 +52,8 @@ class GaussNewtonOperator(Operator):
 
 class HessianOperator(Operator):
     """The full second derivative of a problem's loss."""
+
+    _has_model = True
 
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
@@ -76,7 +80,7 @@ class HessianOperator(Operator):
             outputs, rebuild = problem.forward(params, part.batch)
             return problem.loss(rebuild(outputs), None, part)
 
-        _, product, total_and_weight = pullback(
+        _, product, total_and_weight = linearize_gradient(
             lambda params: gradient_of_total(part_loss, params),
             problem.split.varying(problem.params),
         )
@@ -88,6 +92,8 @@ class HessianOperator(Operator):
 
 class _HessianOfFunction(HessianOperator):
     """The model and the loss are one function here, so there is no Gauss-Newton part."""
+
+    _has_model = False
 
     def _expansion(self) -> Expansion:
         raise TypeError(
@@ -193,9 +199,10 @@ def gauss_newton(
 
     J is the Jacobian of the outputs, and H the Hessian of the loss with respect to them. The model
     runs once, here. A product then costs one tangent and one cotangent pass, about 4/3 of a
-    gradient. The matrix is positive semidefinite if the loss is convex in the outputs. A model
-    that differentiates through `lax.while_loop` has no product. The passes run in the precision of
-    the parameters, so with float16 keep the entries of v near 1.
+    gradient. The matrix is positive semidefinite if the loss is convex in the outputs. If the
+    model has only one mode of differentiation, as ODE solvers and `lax.while_loop` do, J is formed
+    here, at a pass for each row or column. The passes run in the precision of the parameters, so
+    with float16 keep the entries of v near 1.
 
     Args:
         forward_fn: `(params, batch) -> outputs`, any pytree.

@@ -38,6 +38,9 @@ class Operator(LinearOperator):
          [3. 1.]]
     """
 
+    _has_model = False
+    """Whether `_expansion` has an answer."""
+
     def __init__(self, matvec: LinearMap, *, like: PyTree) -> None:
         super().__init__(matvec, matvec, like=like, result_like=like)
         self.shift = jax.tree.map(lambda _: 0.0, like)
@@ -112,6 +115,10 @@ class Operator(LinearOperator):
     def _unshifted_gram(self, vectors: Sequence[PyTree]) -> Array:
         return trees.inner_products(vectors, [self._matvec(vector) for vector in vectors])
 
+    def _summands(self) -> list[tuple[ArrayLike, "Operator"]]:
+        """Return the matrix without its shift as Σ factor·operator, where no operator is a sum."""
+        return [(1, self)]
+
     def _expansion(self) -> Expansion:
         """Return the Gauss-Newton structure that preconditioners are built from."""
         raise TypeError(
@@ -147,9 +154,13 @@ class _Combination(Operator):
     def _unshifted_gram(self, vectors: Sequence[PyTree]) -> Array:
         return _sum([trees.scale(c, term._unshifted_gram(vectors)) for c, term in self._terms])
 
+    def _summands(self) -> list[tuple[ArrayLike, Operator]]:
+        return [(c * d, inner) for c, term in self._terms for d, inner in term._summands()]
+
     def _expansion(self) -> Expansion:
-        # A preconditioner for one term is still a valid one for the sum.
-        return self._terms[0][1]._expansion()
+        # This is one term's, without its factor. Whoever needs the whole sum reads `_summands`.
+        terms = (term for _, term in self._summands() if term._has_model)
+        return next(terms, self._terms[0][1])._expansion()
 
 
 def check_symmetric(operator: Any) -> None:

@@ -1,18 +1,15 @@
 """The dense Jacobian of one part of a batch, by the cheapest route that is right."""
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from curvature._core import sharding, trees
+from curvature._core.basis import images_of_basis, side_by_side
 from curvature._core.expansion import ExpandedPart, Expansion
-from curvature._core.linearize import LinearMap, pullback
+from curvature._core.linearize import pullback
 from curvature._core.problem import Outputs, Problem
 from curvature._core.split import example_counts, has_examples
-from curvature._core.trees import PyTree
-from curvature._operators.linear_operator import PRODUCTS_AT_ONCE
 
 
 def output_shapes(problem: Problem) -> Outputs:
@@ -27,7 +24,7 @@ def weigh(expansion: Expansion, piece: ExpandedPart, columns: Array) -> Array:
     def weigh_column(column: Array) -> Array:
         return trees.flatten(piece.loss_hessian(trees.unflatten(column, piece.outputs)))
 
-    weighted = jax.vmap(weigh_column, 1, 1)(columns).astype(columns.dtype)
+    weighted = side_by_side(weigh_column, columns.T, None).T.astype(columns.dtype)
     return trees.scale(1 / expansion.weight, weighted)
 
 
@@ -36,11 +33,13 @@ def jacobian_of(expansion: Expansion, piece: ExpandedPart) -> Array:
     split = expansion.split
     params = split.varying(expansion.problem.params)
     dtype = trees.scalar_dtype(params)
+    if piece.jacobian is not None:
+        return piece.jacobian.astype(dtype)
 
     def by_linearization() -> Array:
         if trees.size(piece.outputs) < trees.size(params):
-            return _images_of_basis(piece.pull, piece.outputs, split.varying).astype(dtype)
-        return _images_of_basis(piece.push, params, split.varying).T.astype(dtype)
+            return images_of_basis(piece.pull, piece.outputs).astype(dtype)
+        return images_of_basis(piece.push, params).T.astype(dtype)
 
     lengths = set(example_counts(piece.part.batch).values())
     if not all(output.ndim and len(output) in lengths for output in piece.outputs):
@@ -57,23 +56,10 @@ def jacobian_of(expansion: Expansion, piece: ExpandedPart) -> Array:
     probe = split.varying(jax.random.normal(jax.random.key(0), (trees.size(params),), dtype))
     expected = trees.flatten(piece.push(trees.unflatten(probe, params))).astype(dtype)
     tolerance = trees.epsilon(params) ** 0.5 * trees.norm(expected)
-    is_wrong = ~(trees.norm(jacobian @ probe - expected) <= tolerance)
+    is_wrong = ~(trees.norm(trees.contract(jacobian, probe) - expected) <= tolerance)
     # The model may hold collectives, so all devices must take the same branch.
     wrong_devices = split.sum_over_devices(is_wrong.astype(jnp.int32))
     return lax.cond(wrong_devices > 0, by_linearization, lambda: jacobian)
-
-
-def _images_of_basis(
-    linear_map: LinearMap, domain: PyTree, varying: Callable[[PyTree], PyTree]
-) -> Array:
-    """Return, as rows, the images of the unit vectors of `domain`."""
-    size = trees.size(domain)
-
-    def image(index: Array) -> Array:
-        unit = varying(jax.nn.one_hot(index, size, dtype=trees.scalar_dtype(domain)))
-        return trees.flatten(linear_map(trees.unflatten(unit, domain)))
-
-    return lax.map(image, jnp.arange(size), batch_size=min(size, PRODUCTS_AT_ONCE))
 
 
 def _rows_by_example(problem: Problem, piece: ExpandedPart, index: int) -> Array:

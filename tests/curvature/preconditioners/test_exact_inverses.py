@@ -143,3 +143,40 @@ def test_a_problem_too_large_to_factor_is_refused(preconditioner):
 
     with pytest.raises(ValueError, match="Use the Kronecker"):
         jax.eval_shape(invert, np.zeros(100_000))
+
+
+COMPOUNDS = {
+    "multiple": lambda G, F, D, eye: 1000 * G,
+    "nested sum": lambda G, F, D, eye: (G + 3 * F) / 50 + 0.5 * eye,
+    "term without a model": lambda G, F, D, eye: D + 2 * G,
+    "difference": lambda G, F, D, eye: G - F / 2,
+    "negative": lambda G, F, D, eye: -G,
+}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *list(COMPOUNDS)[:3],
+        *(pytest.param(name, marks=pytest.mark.slow) for name in list(COMPOUNDS)[3:]),
+    ],
+)
+def test_both_exact_preconditioners_invert_the_whole_of_a_compound_operator(name):
+    x, z, diagonal, v = normal(0, 3, 5), normal(1, 4, 5), 1 + normal(2, 5) ** 2, normal(3, 5)
+
+    @jax.jit
+    def solve(params):
+        def of_rows(rows, **options):
+            return curvature.gauss_newton(
+                lambda p, rows: rows @ p, lambda y, _: y @ y / 2, params, batch=rows, **options
+            )
+
+        G = of_rows(x, damping=DAMPING)
+        F = of_rows(z, reduction="sum", microbatch_size=2)
+        D = curvature.hessian(lambda p: diagonal @ p**2 / 2, params)
+        compound = COMPOUNDS[name](G, F, D, (0 * G).shifted(1.0))
+        return [kind().inverse(None, compound)(v) for kind in (ParameterSpace, OutputSpace)]
+
+    eye = np.eye(5)
+    matrix = COMPOUNDS[name](x.T @ x + DAMPING * eye, z.T @ z, np.diag(diagonal), eye)
+    assert_close(solve(np.ones(5)), [np.linalg.solve(matrix, v)] * 2)
