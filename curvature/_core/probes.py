@@ -1,4 +1,4 @@
-"""Random vectors in output space that depend on the example, not on its device or micro-batch."""
+"""Random vectors. In output space they depend on the example, not on its device or micro-batch."""
 
 import functools
 import math
@@ -10,11 +10,13 @@ from jax import Array
 from curvature._core import sharding
 from curvature._core.problem import Outputs, Problem
 from curvature._core.split import Part, example_counts, has_examples
+from curvature._core.trees import PyTree
 
 ExampleAxes = list[int | None]
 """For each output, the axis along which the examples lie, or None if they all share it."""
 
 _WORD_BITS = 32
+_BY_ROW = "threefry2x32"
 
 
 def example_axes(problem: Problem, outputs: Outputs | None) -> ExampleAxes:
@@ -81,6 +83,20 @@ def random_signs(
     return list(map(signs_like, range(len(outputs)), outputs, axes or [0] * len(outputs)))
 
 
+def gaussian_like(key: Array, tree: PyTree) -> PyTree:
+    """Return standard normal numbers, shaped and sharded as a real pytree."""
+
+    def draw(key: Array, leaves: list[Array]) -> list[Array]:
+        # Adding 0·leaf tells XLA to shard the probe as the leaf is, where zeros_like would not.
+        return [
+            0 * leaf + jax.random.normal(leaf_key, leaf.shape, leaf.dtype)
+            for leaf_key, leaf in zip(jax.random.split(key, len(leaves)), leaves, strict=True)
+        ]
+
+    leaves, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(structure, sharding.automatic(draw, key, leaves, like=leaves))
+
+
 def _signs(
     shape: tuple[int, ...], dtype: jnp.dtype, axis: int, per_row: bool, key: Array, rows: Array
 ) -> Array:
@@ -99,6 +115,10 @@ def _signs(
 
 
 def _fold_in_each(key: Array, indices: Array) -> Array:
+    # Under vmap, rbg draws all rows from the first key, so a row would depend on its neighbours.
+    if jax.random.key_impl(key) != _BY_ROW:
+        words = jax.random.key_data(key)
+        key = functools.reduce(jax.random.fold_in, words, jax.random.key(0, impl=_BY_ROW))
     return jax.vmap(jax.random.fold_in, (None, 0))(key, indices)
 
 

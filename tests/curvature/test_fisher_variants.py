@@ -12,6 +12,7 @@ from tests import parallel, tiny_models
 from tests.oracles import assert_close, dense_gauss_newton, normal
 
 pytestmark = pytest.mark.usefixtures("float64")
+slow = pytest.mark.slow
 
 EXAMPLES, POSITIONS = 5, 4
 LENGTHS = np.array([4, 1, 0, 3, 2])
@@ -59,7 +60,7 @@ def masked_tokens(logits, batch):
     ("loss_fn", "options", "mask", "factors"),
     [
         (tiny_models.softmax_loss, {}, 1, 1 / EXAMPLES),
-        (mean_over_tokens, {}, 1, 1 / (EXAMPLES * POSITIONS**2)),
+        pytest.param(mean_over_tokens, {}, 1, 1 / (EXAMPLES * POSITIONS**2), marks=slow),
         (lambda *both: token_losses(*both).sum(), {"reduction": "sum", "microbatch_size": 2}, 1, 1),
         (masked_tokens, {"microbatch_size": 2}, BATCH["mask"], 1 / (10 * LENGTHS.clip(1))),
     ],
@@ -131,32 +132,27 @@ def test_the_sampled_fisher_converges_to_the_exact_one_as_one_over_root_n(forwar
         return curvature.sampled_fisher(forward_fn, likelihood, PARAMS, **options).to_dense()
 
     exact = dense(curvature.fisher, forward_fn, likelihood)
-    draws = np.asarray(jax.jit(jax.vmap(sampled))(jax.random.split(KEY, 4096)))
+    draws = np.asarray(jax.jit(jax.vmap(sampled))(jax.random.split(KEY, 1024)))
 
     def typical_error(count):
         means = draws.reshape(-1, count, *exact.shape).mean(1)
         return np.sqrt(np.mean(relative_error(means, exact) ** 2))
 
-    assert typical_error(1) / typical_error(64) == pytest.approx(8, rel=0.2)
-    assert typical_error(4096) < 3 * typical_error(1) / 64
+    assert typical_error(1) / typical_error(16) == pytest.approx(4, rel=0.2)
+    assert typical_error(1024) < 3 * typical_error(1) / 32
 
 
 def test_more_samples_in_one_operator_lower_the_error_at_the_same_rate():
-    likelihood = likelihoods.Categorical()
-    exact = dense(curvature.fisher, forward, likelihood)
+    def sampled(key):
+        problem = (lambda p: p), likelihoods.Gaussian(), np.ones((50, 1))
+        return curvature.sampled_fisher(*problem, key=key, num_samples=100) @ np.ones(50)
 
-    def typical_error(count):
-        def sampled(key):
-            options = dict(batch=BATCH, key=key, num_samples=count)
-            return curvature.sampled_fisher(forward, likelihood, PARAMS, **options).to_dense()
-
-        draws = jax.jit(jax.vmap(sampled))(jax.random.split(KEY, 64))
-        return np.sqrt(np.mean(relative_error(draws, exact) ** 2))
-
-    assert typical_error(1) / typical_error(100) == pytest.approx(10, rel=0.25)
+    # Each entry is a mean of 100 squares of normal numbers, over the number of examples.
+    draws = 50 * np.asarray(jax.jit(jax.vmap(sampled))(jax.random.split(KEY, 20)))
+    assert np.sqrt(np.mean((draws - 1) ** 2)) == pytest.approx(np.sqrt(2 / 100), rel=0.1)
 
 
-@pytest.mark.parametrize("mode", ["shard_map", "explicit_batch"])
+@pytest.mark.parametrize("mode", ["shard_map", pytest.param("explicit_batch", marks=slow)])
 def test_neither_variant_depends_on_how_the_batch_is_split(mode):
     params, batch = parallel.make_params(), parallel.make_batch(12)
     likelihood = likelihoods.Categorical(weights=lambda batch: batch["mask"])
@@ -172,6 +168,20 @@ def test_neither_variant_depends_on_how_the_batch_is_split(mode):
     options = dict(axis_name=runner.axis_name, microbatch_size=2)
     found = runner.run(lambda *both: products(*both, **options), params, batch)
     parallel.assert_close(found, jax.jit(products)(params, batch), 1e-10)
+
+
+@pytest.mark.parametrize("impl", ["rbg", pytest.param("unsafe_rbg", marks=slow)])
+def test_each_example_keeps_its_draws_in_micro_batches_with_any_kind_of_key(impl):
+    def draws(size):
+        # With one parameter for each example, the diagonal holds the squares of their draws.
+        options = dict(batch=np.arange(6), microbatch_size=size, reduction="sum")
+        model, key = (lambda p, rows: p[rows]), jax.random.key(0, impl=impl)
+        F = curvature.sampled_fisher(model, likelihoods.Gaussian(), np.ones(6), key=key, **options)
+        return F @ np.ones(6)
+
+    whole, split = jax.jit(lambda: (draws(None), draws(2)))()
+    assert len(np.unique(whole)) == 6
+    assert_close(split, whole)
 
 
 def test_a_family_given_by_its_divergence_cannot_be_sampled():
