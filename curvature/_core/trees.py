@@ -64,6 +64,10 @@ def subtract(left: PyTree, right: PyTree) -> PyTree:
     return jax.tree.map(operator.sub, left, right)
 
 
+def multiply(left: PyTree, right: PyTree) -> PyTree:
+    return jax.tree.map(operator.mul, left, right)
+
+
 def scale(factor: ArrayLike, tree: PyTree) -> PyTree:
     """Multiply by a scalar, which never changes a leaf's dtype."""
     return jax.tree.map(lambda leaf: jnp.asarray(factor, leaf.dtype) * leaf, tree)

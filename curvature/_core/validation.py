@@ -9,6 +9,8 @@ import numpy as np
 from curvature._core import sharding, trees
 from curvature._core.trees import PyTree
 
+MEMORY_BUDGET = 2**32
+
 
 def is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic)
@@ -87,3 +89,13 @@ def checked_count(name: str, value: Any, minimum: int = 1) -> int:
     if not is_integer or value < minimum:
         raise ValueError(f"{name} is {value!r}. Pass an integer, {minimum} or more.")
     return int(value)
+
+
+def check_memory(subject: str, entries: int, like: PyTree, budget: int, remedy: str) -> None:
+    """Refuse, from shapes alone, what XLA would fail to allocate only after compiling it."""
+    needed = entries * trees.scalar_dtype(like).itemsize
+    if needed > checked_count("memory_budget", budget):
+        raise ValueError(
+            f"{subject} needs {needed / 2**30:.3g} GiB, but memory_budget is {budget / 2**30:.3g} "
+            f"GiB. {remedy}, or pass memory_budget={needed:_} if the device has room."
+        )

@@ -111,7 +111,10 @@ def conjugate_gradient(
         >>> curvature.Status(int(result.status)).name
         'CONVERGED'
     """
-    _check_arguments(operator, b, preconditioner)
+    check_symmetric(operator)
+    check_preconditioner(preconditioner)
+    if not jax.tree.leaves(b):
+        raise ValueError("b has no leaves. Pass the right side as an array or a pytree of arrays.")
     rule = stopping_rule or Residual(rtol=rtol, max_iterations=max_iterations)
     if isinstance(operator, Operator) and not is_flat(b, operator.like):
         b = checked_like("b", b, operator.like)
@@ -244,15 +247,12 @@ class _IterateKeeper:
         return jax.tree.map(fill, end.iterates, end.solution)
 
 
-def _check_arguments(operator: object, b: PyTree, preconditioner: object) -> None:
-    check_symmetric(operator)
+def check_preconditioner(preconditioner: object) -> None:
     if preconditioner is not None and not callable(preconditioner):
         raise TypeError(
             f"preconditioner is of type {type(preconditioner).__name__}, which cannot be called. "
             "Pass a function r ↦ M⁻¹r, such as preconditioner.inverse(state, operator)."
         )
-    if not jax.tree.leaves(b):
-        raise ValueError("b has no leaves. Pass the right side as an array or a pytree of arrays.")
 
 
 def _as_inexact(leaf: ArrayLike) -> Array:

@@ -15,10 +15,11 @@ from jax.typing import ArrayLike
 
 from curvature._core import trees
 from curvature._core.linearize import LinearMap
-from curvature._core.trees import PyTree
-from curvature._core.validation import check_nonnegative, checked_count
+from curvature._core.trees import PyTree, contract
+from curvature._core.validation import MEMORY_BUDGET, check_memory, check_nonnegative, checked_count
 from curvature._operators.linear_operator import from_flat_real
 from curvature._operators.operator import Operator, as_symmetric
+from curvature._solvers.derivatives import Pairs, differentiable_pairs
 from curvature._solvers.flat import FlatProduct, run_flat
 
 # A residual this many rounding units of ‖A‖ is what a product's own rounding leaves.
@@ -29,6 +30,8 @@ _MARGIN = 0.5
 _MISS_PROBABILITY = 1e-3
 # Nineteen times in twenty, a unit vector has a smaller product than this with random signs.
 _USUAL_SHARE = 2
+# The default budget allows so many vectors of any size, as training itself holds a dozen or more.
+_FEW_VECTORS = 64
 
 
 class Eigenpairs(NamedTuple):
@@ -58,13 +61,18 @@ def eigenpairs(
     rtol: ArrayLike | None = None,
     max_products: int = 1000,
     basis_size: int | None = None,
+    memory_budget: int | None = None,
 ) -> Eigenpairs:
     """Return the k algebraically largest or smallest eigenvalues of a symmetric A, with vectors.
 
     Well separated eigenvalues take a few dozen products. The low end of a network's spectrum is
     crowded, and can take thousands: check `converged`. The search holds about 1.5·`basis_size` + k
-    flat vectors. The vectors count as constants under `grad`, which is right for the first
-    derivative of a simple eigenvalue, and for nothing else.
+    flat vectors.
+
+    Values and vectors have derivatives of any order, in both modes. A value's first is vᵀ·dA·v,
+    which at a repeated value is right wherever one exists, and else a subgradient. All others take
+    a solve for each pair, and are NaN unless all pairs have converged. Where a repeated value
+    leaves a vector without one, reverse mode raises and forward mode gives NaN.
 
     Args:
         operator: An `Operator`, or a function v ↦ Av.
@@ -77,6 +85,8 @@ def eigenpairs(
         max_products: The budget of the search. The residuals take k more products.
         basis_size: The most Lanczos vectors that are held, at least k + 2. The default is
             2k + 12. Fewer save memory and cost products.
+        memory_budget: A search that needs more bytes is refused. The default is 4 GiB, or 64
+            vectors if that is more.
 
     Examples:
         >>> import jax
@@ -106,18 +116,21 @@ def eigenpairs(
         epsilon=epsilon,
         dtype=trees.scalar_dtype(matrix.like),
     )
+    if memory_budget is None:
+        memory_budget = max(MEMORY_BUDGET, _FEW_VECTORS * size * lanczos.dtype.itemsize)
+    entries, remedy = (3 * lanczos.capacity // 2 + k) * size, "Lower k or basis_size"
+    check_memory(f"eigenpairs(k={k})", entries, matrix.like, memory_budget, remedy)
     sign = 1 if which == "largest" else -1
 
     def algorithm(product: FlatProduct, key: Array) -> Eigenpairs:
         constant = lax.stop_gradient(product)
         search = lanczos.search(lambda vector: sign * constant(vector), key)
 
-        def measure(row: Array) -> tuple[PyTree, Array, Array]:
+        def measure(row: Array) -> tuple[Array, Array, Array]:
             vector = search.basis[row] / trees.norm(search.basis[row])
-            image = product(vector)
+            image = constant(vector)
             value = trees.dot(vector, image)
-            residual = trees.norm(lax.stop_gradient(image - value * vector))
-            return from_flat_real(vector, matrix.like), value, residual
+            return vector, value, trees.norm(image - value * vector)
 
         vectors, values, residuals = lax.map(measure, jnp.arange(k))
         tolerances = lanczos.tolerances(values, search.norm)
@@ -125,6 +138,11 @@ def eigenpairs(
         # Whatever copies are missing, they cannot displace the most extreme value.
         is_extreme = search.is_first_settled & (jnp.abs(values - values[0]) <= tolerances)
         converged = is_accurate & (search.is_complete | is_extreme)
+        resolutions = residuals + lanczos.tolerances(jnp.zeros_like(values), search.norm)
+        resolutions = jnp.where(converged.all(), resolutions, jnp.inf)
+        found = Pairs(values, vectors, resolutions, search.norm, jnp.asarray(rtol, values.dtype))
+        values, vectors = differentiable_pairs(sign, lanczos.max_products, product, found)
+        vectors = lax.map(lambda vector: from_flat_real(vector, matrix.like), vectors)
         return Eigenpairs(values, vectors, residuals, converged)
 
     return run_flat(algorithm, matrix, key)
@@ -260,9 +278,9 @@ class _Lanczos:
 
     def _judge(self, search: _Search, is_invariant: Array) -> _Search:
         values, rotation = self._ritz_pairs(search)
-        values, residuals = values[: self.k], jnp.abs(_matmul(search.coupling, rotation))[: self.k]
+        values, residuals = values[: self.k], jnp.abs(contract(search.coupling, rotation))[: self.k]
         tolerances = self.tolerances(values, search.norm)
-        shares = jnp.abs(_matmul(search.shares, rotation))[: self.k]
+        shares = jnp.abs(contract(search.shares, rotation))[: self.k]
         targets = _MARGIN * tolerances / jnp.maximum(shares / _USUAL_SHARE, 1)
         is_accurate = residuals <= jnp.maximum(targets, self.epsilon * search.norm)
         is_settled = (search.filled >= self.k) & jnp.all(is_accurate)
@@ -289,15 +307,15 @@ class _Lanczos:
         could_displace = best > best[-1] + self.tolerances(best, search.norm)
         suspect = jnp.min(jnp.where(could_displace, best, best[0]))
         return search._replace(
-            basis=search.basis.at[:most].set(_matmul(rotation[:, :most].T, search.basis)),
+            basis=search.basis.at[:most].set(contract(rotation[:, :most].T, search.basis)),
             filled=filled,
             projected=jnp.diag(jnp.where(is_kept, values, 0)),
-            coupling=jnp.where(is_over, 0, _matmul(search.coupling, rotation)),
+            coupling=jnp.where(is_over, 0, contract(search.coupling, rotation)),
             locked=jnp.where(is_over, best, search.locked),
             suspect=jnp.where(is_over, suspect, search.suspect),
-            growth=jnp.where(is_over, 0, _matmul(search.growth, rotation)),
+            growth=jnp.where(is_over, 0, contract(search.growth, rotation)),
             next_growth=jnp.where(is_over, 1, search.next_growth),
-            shares=jnp.where(is_over, 0, _matmul(search.shares, rotation)),
+            shares=jnp.where(is_over, 0, contract(search.shares, rotation)),
         )
 
     def _ritz_pairs(self, search: _Search) -> tuple[Array, Array]:
@@ -319,8 +337,8 @@ def _orthogonalize(vector: Array, basis: Array, filled: Array) -> tuple[Array, A
 
     def project(carry: tuple[Array, ...]) -> tuple[Array, ...]:
         vector, components, _, _, passes = carry
-        found = jnp.where(is_filled, _matmul(basis, vector), 0)
-        vector = vector - _matmul(found, basis)
+        found = jnp.where(is_filled, contract(basis, vector), 0)
+        vector = vector - contract(found, basis)
         length = trees.norm(vector)
         return vector, components + found, length, trees.norm(found) > length / 100, passes + 1
 
@@ -331,8 +349,3 @@ def _orthogonalize(vector: Array, basis: Array, filled: Array) -> tuple[Array, A
         lambda carry: carry[3] & (carry[4] < 4), project, start
     )
     return vector, components, jnp.where(is_in_span, 0, length)
-
-
-def _matmul(left: Array, right: Array) -> Array:
-    # An accelerator's default precision would cost the basis its orthogonality.
-    return jnp.matmul(left, right, precision=lax.Precision.HIGHEST)

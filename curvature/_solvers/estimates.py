@@ -16,11 +16,15 @@ from curvature._core.trees import PyTree
 from curvature._core.validation import checked_count
 from curvature._operators.linear_operator import from_flat_real
 from curvature._operators.operator import Operator, as_symmetric
+from curvature._solvers import units
+from curvature._solvers.derivatives import differentiable_log_determinant
 from curvature._solvers.flat import FlatProduct, run_flat
 
 # Up to this many entries, keeping the Lanczos basis orthogonal costs little time or memory.
 # Beyond, quadrature does without: it then converges later, to the same value.
 _MAX_ORTHOGONAL_ENTRIES = 2**22
+# A derivative's solves need several times the steps of the quadrature, and end when they converge.
+_ITERATIONS_PER_STEP = 16
 
 
 class Estimate(NamedTuple):
@@ -133,11 +137,15 @@ def log_determinant(
 ) -> Estimate:
     """Estimate log det A by stochastic Lanczos quadrature (Ubaru, Chen and Saad, 2017).
 
-    It costs `num_samples` × `num_steps` products. Too few steps, fewer than about the root of the
-    condition number, make the value too large. The standard error therefore includes an estimate
-    of that bias, from how far the last quarter of the steps moved the value. A matrix that is not
-    found to be positive definite, beyond rounding, gives NaN: add damping. A plain function
-    v ↦ Av needs `like`. There is no derivative.
+    It costs `num_samples` × `num_steps` products. A matrix with no more rows than that, and at most
+    2,048, is formed and factored instead, which is exact. Too few steps, fewer than about the root
+    of the condition number, make the value too large. The standard error therefore includes an
+    estimate of that bias, from how the last steps moved the value. If the diagonal is very uneven,
+    A is also tried in units that even it out. A matrix that is not found to be positive definite,
+    beyond rounding, gives NaN: add damping. A plain function v ↦ Av needs `like`.
+
+    The value has derivatives of any order, in both modes. The first is an unbiased estimate of
+    trace(A⁻¹·dA), at one solve by `inverse` for each sample; it is NaN if one of those fails.
 
     Examples:
         >>> import jax
@@ -152,24 +160,33 @@ def log_determinant(
     size, epsilon = matrix.shape[0], trees.epsilon(matrix.like)
     num_samples = checked_count("num_samples", num_samples, minimum=2)
     tridiagonalize = _tridiagonalizer(matrix, num_samples, num_steps)
-
-    def quadrature(tridiagonal: _Tridiagonal) -> Array:
-        nodes, weights = _gauss_rule(tridiagonal)
-        logs = jnp.log(jnp.where(nodes > 4 * epsilon * nodes.max(), nodes, jnp.nan))
-        return size * jnp.sum(weights * logs)
+    if size <= num_samples * num_steps and size**2 <= _MAX_ORTHOGONAL_ENTRIES:
+        return run_flat(lambda product, _: _factored_log_determinant(product, matrix), matrix, key)
 
     def algorithm(product: FlatProduct, key: Array) -> Estimate:
-        whole = tridiagonalize(product, key)
-        steps = whole.diagonal.shape[1]
-        fewer = max(3 * steps // 4, 1)
-        samples = jax.vmap(quadrature)(whole)
-        shorter = _Tridiagonal(whole.diagonal[:, :fewer], whole.beside[:, : fewer - 1])
-        change = jnp.mean(jax.vmap(quadrature)(shorter) - samples)
-        # At its slowest the bias falls as 1 / steps. A basis of the whole space leaves none.
-        is_exact = steps == size and _keeps_orthogonal(matrix, steps)
-        bias = 0 if is_exact else change * fewer / (steps - fewer)
-        noise = jnp.std(samples, ddof=1) / math.sqrt(num_samples)
-        return Estimate(samples.mean(), jnp.hypot(noise, bias))
+        constant, ones = lax.stop_gradient(product), jnp.ones(size, trees.scalar_dtype(matrix.like))
+        even, is_empty = units.estimated_scales(constant, ones)
+
+        def keep_better(attempt: Array, best: tuple[Estimate, Array]) -> tuple[Estimate, Array]:
+            scales = jnp.where(attempt == 0, ones, even)
+            value, error = _quadrature(
+                tridiagonalize(units.rescaled(constant, scales), key), matrix
+            )
+            found = Estimate(value - 2 * jnp.log(scales).sum(), error)
+            # Quadrature errs upwards, so the lower of the two upper bounds is the better.
+            is_better = jnp.isnan(best[0].value) | (sum(found) < sum(best[0]))
+            return trees.select(is_better, (found, scales), best)
+
+        # New units scatter the cluster of eigenvalues that damping makes, so they seldom help
+        # unless the diagonal spans half of the digits.
+        is_uneven = even.min() < epsilon**0.25 * even.max()
+        nothing = Estimate(jnp.nan * ones[0], jnp.nan * ones[0]), ones
+        attempts = jnp.where(is_empty.any(), 0, jnp.where(is_uneven, 2, 1))
+        (value, error), scales = lax.fori_loop(0, attempts, keep_better, nothing)
+        probes = lax.map(lambda each: _signs(matrix, each), jax.random.split(key, num_samples))
+        budget = _ITERATIONS_PER_STEP * num_steps
+        value = differentiable_log_determinant(budget, product, value, probes, scales)
+        return Estimate(value, error)
 
     return run_flat(algorithm, matrix, key)
 
@@ -186,17 +203,30 @@ def spectral_density(
 
     It costs `num_samples` × `num_steps` products, and a few vectors of memory. More steps resolve
     finer detail; more samples make the masses less noisy. A node is not a converged eigenvalue:
-    for those, use `eigenpairs`. A plain function v ↦ Av needs `like`. There is no derivative.
+    for those, use `eigenpairs`. A plain function v ↦ Av needs `like`. Differentiating it raises.
     """
     matrix = as_symmetric(operator, like)
     num_samples = checked_count("num_samples", num_samples)
     tridiagonalize = _tridiagonalizer(matrix, num_samples, num_steps)
 
     def algorithm(product: FlatProduct, key: Array) -> SpectralDensity:
-        nodes, weights = jax.vmap(_gauss_rule)(tridiagonalize(product, key))
+        nodes, weights = jax.vmap(_gauss_rule)(_no_derivative(tridiagonalize(product, key)))
         return SpectralDensity(nodes, weights / num_samples)
 
     return run_flat(algorithm, matrix, key)
+
+
+@jax.custom_jvp
+def _no_derivative(runs: PyTree) -> PyTree:
+    return runs
+
+
+@_no_derivative.defjvp
+def _refuse_derivative(primals: PyTree, tangents: PyTree) -> PyTree:
+    raise TypeError(
+        "spectral_density has no derivative, as its nodes merge and split. Differentiate trace, "
+        "log_determinant or eigenpairs, or build the operator from jax.lax.stop_gradient(params)."
+    )
 
 
 def _signs(matrix: Operator, key: Array) -> Array:
@@ -216,7 +246,7 @@ def _average(
             mean, spread = carry
             change = integrand(product, _signs(matrix, jax.random.fold_in(key, index))) - mean
             seen = (index + 1).astype(mean.dtype)
-            return (mean + change / seen, jnp.hypot(spread, change * jnp.sqrt(1 - 1 / seen))), None
+            return (mean + change / seen, _hypot(spread, change * jnp.sqrt(1 - 1 / seen))), None
 
         sample = jax.eval_shape(lambda z: integrand(lambda v: v, z), matrix._flat_example())
         zero = jnp.zeros(sample.shape, sample.dtype)
@@ -224,6 +254,12 @@ def _average(
         return Estimate(mean, spread / math.sqrt(count * (count - 1)))
 
     return run_flat(algorithm, matrix, key)
+
+
+def _hypot(x: Array, y: Array) -> Array:
+    """The derivative of `jnp.hypot` squares its arguments, which can leave float32's range."""
+    unit = lax.stop_gradient(jnp.hypot(x, y)) + jnp.finfo(x.dtype).tiny
+    return unit * jnp.hypot(x / unit, y / unit)
 
 
 class _Tridiagonal(NamedTuple):
@@ -254,13 +290,57 @@ def _tridiagonalizer(
         # matfree squares the entries of a product, which could leave the range of float32.
         unit = trees.magnitude(product(_signs(matrix, key)))
 
+        # matfree takes no precision but from the context, which must not reach the model.
+        @jax.default_matmul_precision(jax.config.values["jax_default_matmul_precision"])
+        def multiply(vector: Array) -> Array:
+            return product(vector) / unit
+
         def from_probe(key: Array) -> _Tridiagonal:
-            result = lanczos(lambda vector: product(vector) / unit, _signs(matrix, key))
+            with jax.default_matmul_precision("highest"):
+                result = lanczos(multiply, _signs(matrix, key))
             return trees.scale(unit, _up_to_breakdown(result, trees.epsilon(matrix.like)))
 
         return lax.map(from_probe, jax.random.split(key, num_samples))
 
     return tridiagonalize
+
+
+def _positive(values: Array, matrix: Operator) -> Array:
+    """Put NaN for the eigenvalues that are not positive beyond rounding."""
+    return jnp.where(values > 4 * trees.epsilon(matrix.like) * values.max(), values, jnp.nan)
+
+
+def _factored_log_determinant(product: FlatProduct, matrix: Operator) -> Estimate:
+    """Return the exact value, whose only error is rounding."""
+    dense = lax.map(product, jnp.eye(matrix.shape[0], dtype=trees.scalar_dtype(matrix.like)))
+    scales = lax.rsqrt(lax.stop_gradient(jnp.diag(dense)))
+    dense = scales[:, None] * dense * scales[None, :]
+    logs = 2 * jnp.log(jnp.diag(jnp.linalg.cholesky(dense)) / scales)
+    values = _positive(jnp.linalg.eigvalsh(lax.stop_gradient(dense)), matrix)
+    sizes = jnp.abs(lax.stop_gradient(logs)).sum() + jnp.linalg.norm(values.max() / values)
+    # A factor, unlike a choice, passes NaN on to the derivative.
+    value = logs.sum() * jnp.where(jnp.isnan(sizes), sizes, 1)
+    return Estimate(value, trees.epsilon(matrix.like) * sizes)
+
+
+def _quadrature(runs: _Tridiagonal, matrix: Operator) -> Estimate:
+    """Return the log-determinant from Lanczos runs, with its noise and its bias as one error."""
+
+    def after(steps: int) -> Array:
+        first = _Tridiagonal(runs.diagonal[:, :steps], runs.beside[:, : steps - 1])
+        nodes, weights = jax.vmap(_gauss_rule)(first)
+        logs = jnp.log(jax.vmap(lambda row: _positive(row, matrix))(nodes))
+        return matrix.shape[0] * jnp.sum(weights * logs, axis=1)
+
+    count, steps = runs.diagonal.shape
+    early, late, samples = (after(max(int(steps * 0.75**power), 1)) for power in (2, 1, 0))
+    before, change = jnp.mean(early - late), jnp.mean(late - samples)
+    # The changes to come are summed as a geometric series. That is taken to fall no faster than
+    # 1 / steps, and to end within the range of eigenvalues that rounding can tell apart.
+    most = -math.log(trees.epsilon(matrix.like))
+    to_come = jnp.clip(jnp.where(before > change, change / (before - change), most), 3, most)
+    noise = jnp.std(samples, ddof=1) / math.sqrt(count)
+    return Estimate(samples.mean(), jnp.hypot(noise, change * to_come))
 
 
 def _up_to_breakdown(matrix: _Tridiagonal, epsilon: float) -> _Tridiagonal:

@@ -21,7 +21,9 @@ def run_flat(
     if operator._is_streamed:
         with loops_for(operator):
             return algorithm(jax.tree_util.Partial(_remembering(operator._apply_flat)), key)
-    product = with_arrays_exposed(operator._apply_flat, operator._flat_example())
+    # In reverse mode, a loop would otherwise keep the activations of all its products.
+    recomputed = jax.checkpoint(lambda vector: operator._apply_flat(vector), prevent_cse=False)
+    product = with_arrays_exposed(recomputed, operator._flat_example())
     return jax.jit(algorithm)(product, key)
 
 

@@ -1,15 +1,27 @@
 """The inverse of an operator, differentiated implicitly."""
 
+import functools
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.linalg import cho_solve
 from jax.typing import ArrayLike
 
 from curvature._core import trees
 from curvature._core.linearize import LinearMap
 from curvature._core.trees import PyTree
-from curvature._operators.operator import Operator, as_symmetric
-from curvature._solvers.cg import Status, conjugate_gradient
+from curvature._core.validation import checked_like
+from curvature._operators.operator import Operator, as_symmetric, loops_for
+from curvature._solvers import units
+from curvature._solvers.cg import Status, check_preconditioner, conjugate_gradient
 from curvature._solvers.stopping import Residual
+
+# A solution that rounding moves by more than this fraction has fewer than two digits.
+_MAX_CORRECTION = 0.01
+# Forming this many rows takes about as many products as finding the units and iterating.
+_MAX_FACTORED_SIZE = 64
 
 
 def inverse(
@@ -22,17 +34,22 @@ def inverse(
 ) -> Operator:
     """Return the operator b ↦ A⁻¹b for a positive definite A, such as `G.damped(1e-3)`.
 
-    Each product is a solve by `conjugate_gradient`. A solve that does not converge gives NaN;
-    `conjugate_gradient` with the same arguments tells why. Derivatives with respect to b, and to
-    whatever A was built from, follow from d(A⁻¹b) = A⁻¹(db − dA·A⁻¹b): they cost one more solve,
-    and keep none of the iterations. An operator over a `Dataset` cannot be differentiated.
+    Each product is a solve by `conjugate_gradient`, judged in the units in which A has a diagonal
+    near 1. Finding those takes 32 products. Without a preconditioner, a matrix of up to 64 rows is
+    formed instead, and its factors serve as one. A solve that fails is tried once more, with the
+    diagonal as the preconditioner. If that fails too, or if rounding leaves fewer than two digits,
+    the result is NaN: add damping, precondition, or use float64.
+
+    Derivatives with respect to b, and to whatever A was built from, follow from
+    d(A⁻¹b) = A⁻¹(db − dA·A⁻¹b): they cost one more solve, and keep none of the iterations. An
+    operator over a `Dataset` cannot be differentiated.
 
     Args:
         operator: An `Operator`, or a function v ↦ Av.
         like: For a function, a pytree shaped as its vectors.
         preconditioner: A positive definite function r ↦ M⁻¹r with M ≈ A, on pytrees.
-        max_iterations: The budget of each solve.
-        rtol: A solve has converged when ‖b − Ax‖ ≤ rtol·‖b‖.
+        max_iterations: The budget of each run of CG.
+        rtol: A solve has converged when ‖b − Ax‖ ≤ rtol·‖b‖, in those units.
 
     Examples:
         >>> import jax
@@ -43,25 +60,91 @@ def inverse(
         0.5 -0.25
     """
     matrix = as_symmetric(operator, like)
+    check_preconditioner(preconditioner)
     rule = Residual(rtol=rtol, max_iterations=max_iterations)
 
-    def solve(b: PyTree) -> PyTree:
-        result = conjugate_gradient(matrix, b, preconditioner=preconditioner, stopping_rule=rule)
-        is_solved = result.status == Status.CONVERGED
-        return jax.tree.map(lambda x: jnp.where(is_solved, x, jnp.nan), result.solution)
-
     # A complex operator is symmetric only as a matrix on real and imaginary parts.
-    def on_pairs(fn: LinearMap) -> LinearMap:
-        return lambda pairs: trees.to_real(fn(trees.from_real(pairs, matrix.like)))
+    def on_pairs(fn: LinearMap, name: str) -> LinearMap:
+        like = matrix.like
+        return lambda x: trees.to_real(checked_like(name, fn(trees.from_real(x, like)), like))
 
-    def solve_implicitly(b: PyTree) -> PyTree:
-        pairs = jax.lax.custom_linear_solve(
-            on_pairs(matrix._apply),
-            trees.to_real(b),
-            lambda _, right_side: on_pairs(solve)(right_side),
-            symmetric=True,
-        )
+    product = on_pairs(matrix._apply, "operator(v)")
+    precondition = preconditioner and on_pairs(preconditioner, "preconditioner(r)")
+
+    def solve(_: LinearMap, b: PyTree) -> PyTree:
+        with loops_for(matrix):
+            return _solve(product, b, precondition, rule)
+
+    def matvec(b: PyTree) -> PyTree:
+        implicit = functools.partial(lax.custom_linear_solve, solve=solve, symmetric=True)
+        pairs = (solve if matrix._is_streamed else implicit)(product, trees.to_real(b))
         return trees.from_real(pairs, matrix.like)
 
-    matvec = solve if matrix._is_streamed else solve_implicitly
     return Operator(matvec, like=matrix.like)._built_from(matrix)
+
+
+class _Carry(NamedTuple):
+    solution: PyTree
+    is_refining: Array
+    failures: Array
+    is_solved: Array
+
+
+def _prepare(
+    product: LinearMap, b: PyTree, given: LinearMap | None, budget: int
+) -> tuple[PyTree, PyTree, LinearMap]:
+    """Return S, 1 for the rows that are zero, and the first preconditioner to try on SAS."""
+    if given or trees.size(b) > min(_MAX_FACTORED_SIZE, budget):
+        # New units scatter the cluster of eigenvalues that damping makes, so they are undone.
+        scales, is_empty = units.estimated_scales(product, b)
+        undone = jax.tree.map(jnp.reciprocal, scales)
+        undone = trees.scale(1 / trees.norm(undone), undone)
+        return scales, is_empty, units.rescaled(given or (lambda r: r), undone)
+
+    def column(index: Array) -> Array:
+        one_hot = jnp.zeros_like(trees.flatten(b)).at[index].set(1)
+        return trees.flatten(product(trees.unflatten(one_hot, b)))
+
+    dense = lax.map(column, jnp.arange(trees.size(b)))
+    scales, is_empty = units.from_sizes(jnp.diag(dense))
+    factor = jnp.linalg.cholesky(scales[:, None] * dense * scales[None, :])
+    # A pivot of rounding size would fill the null space with noise, which plain CG leaves empty.
+    factor = jnp.where(jnp.diag(factor).min() ** 2 > 100 * trees.epsilon(b), factor, jnp.nan)
+
+    def substitute(residual: PyTree) -> PyTree:
+        return trees.unflatten(cho_solve((factor, True), trees.flatten(residual)), b)
+
+    return trees.unflatten(scales, b), trees.unflatten(is_empty, b), substitute
+
+
+def _solve(product: LinearMap, b: PyTree, given: LinearMap | None, rule: Residual) -> PyTree:
+    """Solve (SAS)y = Sb for x = Sy, and then once more for what a fresh product finds missing."""
+    scales, is_empty, first_choice = _prepare(product, b, given, rule.max_iterations)
+    is_singular = trees.norm(trees.multiply(is_empty, b)) > 0
+    scaled, b = units.rescaled(product, scales), trees.multiply(scales, b)
+    target = jnp.maximum(rule.rtol, trees.epsilon(b)) * trees.norm(b)
+
+    def improve(carry: _Carry) -> _Carry:
+        residual = trees.subtract(b, scaled(carry.solution))
+        missing = trees.norm(residual)
+        result = conjugate_gradient(
+            scaled,
+            residual,
+            preconditioner=lambda r: trees.select(carry.failures == 0, first_choice(r), r),
+            max_iterations=rule.max_iterations,
+            rtol=jnp.where(missing > target, target / missing, 1),
+        )
+        solution = trees.add(carry.solution, result.solution)
+        allowed = jnp.maximum(rule.rtol, _MAX_CORRECTION) * trees.norm(solution)
+        is_converged = result.status == Status.CONVERGED
+        is_solved = is_converged & (trees.norm(result.solution) <= allowed)
+        is_kept = is_solved | (is_converged & ~carry.is_refining)
+        solution = trees.select(is_kept, solution, trees.zeros_like(b))
+        return _Carry(solution, is_kept, carry.failures + (~is_kept).astype(jnp.int32), is_solved)
+
+    no = jnp.zeros_like(target, bool)
+    start = _Carry(trees.zeros_like(b), no, no.astype(jnp.int32), no)
+    end = lax.while_loop(lambda c: ~c.is_solved & (c.failures < 2), improve, start)
+    solution = trees.multiply(scales, end.solution)
+    is_right = end.is_solved & ~is_singular & trees.all_finite(solution)
+    return trees.scale(jnp.where(is_right, 1, jnp.nan), solution)

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from curvature._core import sharding, trees
 from curvature._core.trees import PyTree
-from curvature._core.validation import check_fraction, checked_count
+from curvature._core.validation import MEMORY_BUDGET, check_fraction, check_memory, checked_count
 from curvature._operators.operator import Operator
 from curvature.preconditioners._diagonal import divide, running_mean
 from curvature.preconditioners._protocol import Inverse, on_vectors_of, shifts_of
@@ -63,12 +63,14 @@ class Kronecker:
         sample_every: The optimizer's steps for each sample, after the first 32.
         decay: The weight of the past in the variances, at each sample. Factors follow it too.
         iterations: The CG budget. On mini-batches more than one has not paid for its cost.
+        memory_budget: A leaf whose factors and bases need more bytes than this is refused.
     """
 
     max_factor_size: int = 1024
     sample_every: int = 8
     decay: float = 0.8
     iterations: int = 1
+    memory_budget: int = MEMORY_BUDGET
 
     def __post_init__(self) -> None:
         for name in ("max_factor_size", "sample_every", "iterations"):
@@ -123,6 +125,9 @@ class Kronecker:
         def is_factored(length: int) -> bool:
             return 1 < length <= self.max_factor_size and length < leaf.size
 
+        entries = sum(2 * n**2 for n in leaf.shape if is_factored(n))
+        subject = f"Kronecker on a leaf of shape {leaf.shape}"
+        check_memory(subject, entries, leaf, self.memory_budget, "Lower max_factor_size")
         bases = tuple(jnp.eye(n, dtype=leaf.dtype) if is_factored(n) else None for n in leaf.shape)
         variances = tuple(_axis_mean(jnp.zeros_like(leaf), axis) for axis in range(leaf.ndim))
         return LeafState(bases, trees.zeros_like(bases), variances, jnp.zeros((), leaf.dtype))
@@ -169,7 +174,7 @@ def _axis_mean(array: Array, axis: int) -> Array:
 
 def _axis_covariance(array: Array, axis: int) -> Array:
     others = _other_axes(array, axis)
-    return sharding.along(axis, lambda x: jnp.tensordot(x, x, (others, others)), array)
+    return sharding.along(axis, lambda x: trees.contract(x, x, (others, others)), array)
 
 
 def _outer(vectors: list[Array] | list[Array | None]) -> Array | int:
@@ -207,10 +212,10 @@ def _rotate(array: Array, bases: PerAxis, *, back: bool = False) -> Array:
         if axis == 0 and not back and array.size < len(basis) ** 2 / 8:
             # XLA's CPU backend is slow to multiply by a transpose, so the small operand takes it.
             moved = lax.optimization_barrier(jnp.moveaxis(array, 0, -1))
-            return jnp.moveaxis(lax.optimization_barrier(moved @ basis), -1, 0)
+            return jnp.moveaxis(lax.optimization_barrier(trees.contract(moved, basis)), -1, 0)
         if axis == 0:
-            return jnp.tensordot(basis, array, (int(back), 0))
-        return jnp.moveaxis(jnp.tensordot(array, basis, (axis, int(back))), -1, axis)
+            return trees.contract(basis, array, (int(back), 0))
+        return jnp.moveaxis(trees.contract(array, basis, (axis, int(back))), -1, axis)
 
     for axis, basis in enumerate(bases):
         if basis is not None:
@@ -252,8 +257,7 @@ def _turn(
     ramp = 1e-4 * jnp.linspace(1, 2, len(factor), dtype=factor.dtype)
     unit = jnp.trace(factor) / len(factor)
     values, turn = jnp.linalg.eigh(divide(factor, unit) + jnp.diag(ramp))
-    values = unit * jnp.maximum(values - ramp @ turn**2, 0)
-    # On accelerators a product is rounded to a few digits by default, which would add up here.
-    turned = jnp.matmul(basis, turn, precision="highest")
+    values = unit * jnp.maximum(values - trees.contract(ramp, turn**2), 0)
+    turned, old = trees.contract(basis, turn), trees.contract(variances, turn**2)
     fitted = divide(values, values.sum()) * variances.sum()
-    return turned, jnp.diag(values), fitted + carried * (variances @ turn**2 - fitted)
+    return turned, jnp.diag(values), fitted + carried * (old - fitted)

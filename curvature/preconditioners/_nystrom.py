@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from curvature._core import sharding, trees
+from curvature._core.probes import gaussian_like
 from curvature._core.trees import PyTree
-from curvature._core.validation import checked_count
+from curvature._core.validation import MEMORY_BUDGET, check_memory, checked_count
 from curvature._operators.linear_operator import PRODUCTS_AT_ONCE
 from curvature._operators.operator import Operator
 from curvature.preconditioners._protocol import Inverse, Stateless, on_vectors_of, shifts_of
@@ -25,9 +26,11 @@ class Nystrom(Stateless):
     With G ≈ UΛUᵀ of the given rank, M⁻¹ = U(Λ + λ)⁻¹Uᵀ + (I − UUᵀ) / (min Λ + λ), after Frangella,
     Tropp and Udell (2023). Building it costs `rank` products and holds about 3·`rank` copies of
     the parameters. It pays where the spectrum falls quickly, as in physics-informed networks.
+    A rank that needs more than `memory_budget` bytes, by default 4 GiB, is refused.
     """
 
     rank: int = 128
+    memory_budget: int = MEMORY_BUDGET
 
     def __post_init__(self) -> None:
         checked_count("rank", self.rank)
@@ -36,6 +39,8 @@ class Nystrom(Stateless):
         like = operator.like
         params = trees.to_real(like)
         rank = min(self.rank, trees.size(params))
+        entries = 3 * rank * trees.size(params)
+        check_memory(f"Nystrom(rank={rank})", entries, like, self.memory_budget, "Lower the rank")
         # Scaling each leaf by its shift turns weight decay with a mask into one uniform λ.
         shifts = shifts_of(operator)
         shift = jnp.max(trees.flatten(shifts))
@@ -45,7 +50,7 @@ class Nystrom(Stateless):
             return jax.tree.map(trees.scale, scales, vector)
 
         def probe_and_product(key: Array) -> tuple[PyTree, PyTree]:
-            probe = sharding.automatic(_gaussian_like, key, params, like=params)
+            probe = gaussian_like(key, params)
             product = operator._matvec(trees.from_real(rescale(probe), like))
             return probe, rescale(trees.to_real(product))
 
@@ -77,29 +82,19 @@ def _even_batch_size(count: int, entries: int) -> int:
     return max((n for n in sizes if count % n == 0 and n * entries <= _ENTRIES_AT_ONCE), default=1)
 
 
-def _gaussian_like(key: Array, params: PyTree) -> PyTree:
-    leaves, structure = jax.tree.flatten(params)
-    # Adding 0·leaf tells XLA to shard the probe as the leaf is, where zeros_like would not.
-    probes = [
-        0 * leaf + jax.random.normal(leaf_key, leaf.shape, leaf.dtype)
-        for leaf_key, leaf in zip(jax.random.split(key, len(leaves)), leaves, strict=True)
-    ]
-    return jax.tree.unflatten(structure, probes)
-
-
 def _cross(lefts: PyTree, rights: PyTree) -> Array:
     """Return all inner products of two stacks of pytrees."""
     dtype = trees.scalar_dtype(lefts)
 
     def contract(left: Array, right: Array) -> Array:
         axes = list(range(1, left.ndim))
-        return jnp.tensordot(left, right, (axes, axes)).astype(dtype)
+        return trees.contract(left, right, (axes, axes)).astype(dtype)
 
     return sum(jax.tree.leaves(jax.tree.map(contract, lefts, rights)), jnp.zeros((), dtype))
 
 
 def _mix(coefficients: Array, stack: PyTree) -> PyTree:
-    return jax.tree.map(lambda leaf: jnp.tensordot(coefficients.astype(leaf.dtype), leaf, 1), stack)
+    return jax.tree.map(lambda x: trees.contract(coefficients.astype(x.dtype), x), stack)
 
 
 def _whiten(stack: PyTree, matrix: Array) -> tuple[PyTree, Array]:

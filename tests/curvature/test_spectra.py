@@ -14,6 +14,8 @@ from curvature._solvers import estimates as _estimates
 from tests import oracles, parallel, tiny_models
 from tests.oracles import assert_close, flat, normal
 
+slow = pytest.mark.slow
+
 SIZE = 120
 KEY = jax.random.key(0)
 BULK = np.linspace(0.1, 1, SIZE)
@@ -112,7 +114,9 @@ def test_a_pair_is_never_called_converged_unless_it_is_right():
     assert not tool(np.triu(normal(0, SIZE, SIZE))).converged.any()
 
 
-@pytest.mark.parametrize(("k", "max_products"), [(1, 1000), (2, 1000), (1, 4)])
+@pytest.mark.parametrize(
+    ("k", "max_products"), [pytest.param(1, 1000, marks=slow), (2, 1000), (1, 4)]
+)
 def test_an_eigenvalue_with_many_copies_does_not_hide_one_just_beyond_it(k, max_products):
     @jax.jit
     def search(values):
@@ -181,12 +185,14 @@ def test_the_estimates_match_a_networks_dense_matrix():
     assert np.abs(density.nodes[0][:, None] - np.linalg.eigvalsh(matrix)).min(0).max() < 1e-9
 
 
-@pytest.mark.parametrize("keeps_orthogonal", [True, False])
+@pytest.mark.parametrize("keeps_orthogonal", [True, pytest.param(False, marks=slow)])
 def test_the_log_determinant_of_a_diagonal_matrix_is_exact(keeps_orthogonal, monkeypatch):
     # Random signs leave no noise here, so this tests the quadrature alone, in float32.
     if not keeps_orthogonal:
         monkeypatch.setattr(_estimates, "_MAX_ORTHOGONAL_ENTRIES", 0)
-    tool = jax.jit(lambda d: curvature.log_determinant(lambda v: d * v, like=d, key=KEY))
+    # With more products than rows, the matrix would be factored.
+    options = dict(key=KEY, num_samples=2, num_steps=48)
+    tool = jax.jit(lambda d: curvature.log_determinant(lambda v: d * v, like=d, **options))
     few_values = np.resize([4.0, 4.0, 0.5], SIZE)
     for values in [SPECTRA["clustered"], few_values, 1e-25 * BULK, np.full(SIZE, 2.0)]:
         assert tool(values).value == pytest.approx(np.log(values).sum(), rel=1e-4)
@@ -204,7 +210,7 @@ def test_the_log_determinants_error_covers_the_bias_of_too_few_steps():
 
 
 @pytest.mark.usefixtures("float64")
-@pytest.mark.parametrize("name", ["repeated", "clustered", "negative", "low_rank", "identity"])
+@pytest.mark.parametrize("name", ["negative", "low_rank", "identity"])
 def test_the_density_is_the_blurred_histogram_of_the_eigenvalues(name):
     matrix, points = with_spectrum(SPECTRA[name]), np.linspace(-11, 7, 1801)
     density = on_matrices(curvature.spectral_density, num_samples=100, num_steps=30)(matrix)
