@@ -223,6 +223,12 @@ def _report(stage: Stage, verdicts: dict[str, _Verdict], notes: Notes) -> bool:
             "examples, a smaller model, or float64.",
             verdicts,
         )
+    if stage.program.not_widened:
+        notes.undecided(
+            "wrong_derivative",
+            f"Only errors above 0.5% were looked for in {stage.name}, which could not be run in "
+            f"float64 ({stage.program.not_widened}). Check it on a CPU, or written in float64.",
+        )
     if stage.obstacle:
         notes.undecided(
             "wrong_derivative",

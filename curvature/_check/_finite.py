@@ -15,7 +15,7 @@ _SINGULAR = (
 
 def check_finite(subject: Subject, notes: Notes) -> None:
     """Look at the very parameters given, and in their own precision, where overflow is real."""
-    outputs, loss, gradient = subject.as_given()
+    outputs, loss, gradient = subject.as_given
     if not np.isfinite(loss.total) or not np.isfinite(loss.weight):
         symptom = f"The loss is {loss.total + loss.weight}."
         if leaves := _bad_leaves(subject.outputs, outputs):

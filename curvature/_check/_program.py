@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from curvature import _compat as core
+from curvature._check._report import first_line
 from curvature._core.trees import PyTree
 
 SINGLE = float(np.finfo(np.float32).eps)
@@ -67,13 +68,16 @@ class Program:
             (_rounding(var.aval) for equation in body for var in equation.outvars), default=DOUBLE
         )
         self._is_wide = widen and not names & _FOREIGN
+        self.not_widened: str | None = None
+        """The error that kept a narrower program from running in float64."""
         try:
             self._compile(traced)
-        except Exception:
+        except Exception as error:
             # Some operations and devices have no float64. Any other error is raised again here.
             if not self._is_wide:
                 raise
             self._is_wide = False
+            self.not_widened = first_line(error) if constants > DOUBLE else None
             self._compile(traced)
         if self._is_wide:
             rounding = _bitcast_rounding(body)
@@ -155,6 +159,17 @@ def _apply(equation: Any, inputs: list[Any]) -> Sequence[Any]:
     if primitive.name in _CALLS:
         body, consts = _opened(params.get("call_jaxpr") or params.get("jaxpr") or params["call"])
         return _replay(body, _wide_consts(body, consts), *inputs)
+    if primitive.name == "shard_map":
+        # pmap is traced to this too.
+        body, consts = _opened(params["jaxpr"])
+        return jax.shard_map(
+            lambda *shards: tuple(_replay(body, _wide_consts(body, consts), *shards)),
+            mesh=params["mesh"],
+            in_specs=tuple(params["in_specs"]),
+            out_specs=tuple(params["out_specs"]),
+            axis_names=params.get("newly_manual_axes") or params["manual_axes"],
+            check_vma=params["check_vma"],
+        )(*inputs)
     if primitive.name == "reduce_precision":
         return inputs
     if primitive.name == "bitcast_convert_type":
@@ -170,7 +185,9 @@ def _wide_param(param: Any) -> Any:
     if isinstance(param, core.ClosedJaxpr | core.Jaxpr):
         body, consts = _opened(param)
         replay = functools.partial(_replay, body, _wide_consts(body, consts))
-        traced = jax.make_jaxpr(replay)(*_input_types(body, is_wide=True))
+        # Unlike shapes, the types keep the devices over which a value varies.
+        types = (var.aval.update(dtype=_wide(var.aval.dtype)) for var in body.invars)
+        traced = jax.make_jaxpr(replay)(*types)
         return traced if isinstance(param, core.ClosedJaxpr) else traced.jaxpr
     if isinstance(param, tuple) and any(isinstance(item, core.ClosedJaxpr) for item in param):
         return jax.tree.map(_wide_param, param)

@@ -11,12 +11,13 @@ from curvature._check._derivatives import check_derivatives
 from curvature._check._examples import Examples
 from curvature._check._finite import check_finite
 from curvature._check._ignored import check_ignored
+from curvature._check._isolated import check_isolated
 from curvature._check._points import find_points
 from curvature._check._report import KINDS, CheckReport, Kind, Notes
 from curvature._check._splitting import check_splitting
 from curvature._check._subject import Subject
 from curvature._check._unused import check_unused
-from curvature._core.problem import Reduction
+from curvature._core.problem import Reduction, without_aux
 from curvature._core.trees import PyTree
 from curvature._operators.dataset import Dataset
 
@@ -28,6 +29,7 @@ def check(
     loss_fn: Callable[..., Any],
     params: PyTree,
     *,
+    has_aux: bool = False,
     batch: PyTree = None,
     context: Any = None,
     reduction: Reduction = "mean",
@@ -50,7 +52,7 @@ def check(
     is left as it was. With callbacks or `while_loop`s the limit is 0.5%, and in bfloat16 0.8%.
 
     It compiles four programs, and takes about three Hessian products in float64 for each leaf of
-    `params`, and seventy more. A few examples are enough. It cannot run under `jit`. It looks at
+    `params`, and eighty more. A few examples are enough. It cannot run under `jit`. It looks at
     and near the given parameters only, and gives the same report each time.
 
     Examples:
@@ -70,6 +72,7 @@ def check(
             raise TypeError(
                 f"{name} is traced, but check needs values. Call it outside jit, grad and vmap."
             )
+    loss_fn = without_aux(loss_fn) if has_aux else loss_fn
     notes = Notes()
     # Experiments may leave a function's domain. The NaNs that they get are dealt with.
     with jax.debug_nans(False), jax.debug_infs(False), np.errstate(all="ignore"):
@@ -84,6 +87,7 @@ def _examine(subject: Subject, notes: Notes) -> None:
         for kind in KINDS[1:]:
             notes.undecided(kind, "The loss or its gradient is undefined near these parameters.")
         return
+    check_isolated(subject, notes)
     if check_derivatives(subject, points, notes):
         check_convexity(subject, points, notes)
     else:

@@ -113,6 +113,7 @@ class Subject:
         """Return the parameters, each moved at random by about this fraction of its size."""
         return self.params + distance * self.scales * self.rng.normal(size=self.params.size)
 
+    @functools.cached_property
     def as_given(self) -> tuple[np.ndarray, LossPass, np.ndarray]:
         """Return the outputs, the loss and its gradient in the user's own precision."""
 

@@ -20,10 +20,14 @@ from tests.checked import (
 from tests.families import FAMILIES
 
 slow = pytest.mark.slow
+QUICK_FAMILIES = ("classifier", "conv_autoencoder", "rnn")
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=slow) for seed in range(1, 10))])
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(
+    "name",
+    [name if name in QUICK_FAMILIES else pytest.param(name, marks=slow) for name in FAMILIES],
+)
 def test_the_model_families_are_healthy_in_float32(name, seed):
     report = check(*FAMILIES[name](seed, "float32"))
     if name == "wide_resnet":

@@ -5,6 +5,8 @@ import optax
 import pytest
 from jax import lax
 
+import curvature
+from curvature._check import _program
 from tests.checked import (
     BATCH,
     PARAMS,
@@ -57,6 +59,7 @@ def test_rounding_and_kinks_that_spoil_float32_differences_are_no_finding():
     assert_healthy(check(forward, loss_fn, params, batch))
 
 
+@slow
 def test_a_slope_that_is_slightly_off_on_one_side_of_a_kink_is_found():
     faulty = with_jvp(lambda x: jax.nn.leaky_relu(x), lambda x: jnp.where(x > 0, 1.02, 0.01))
     finding = only_finding(check(*leaky_convolutions(faulty)), "wrong_derivative")
@@ -66,7 +69,7 @@ def test_a_slope_that_is_slightly_off_on_one_side_of_a_kink_is_found():
 @pytest.mark.parametrize(
     "activation",
     [
-        with_jvp(wave, lambda x: 1.1 * jnp.cos(x)),
+        pytest.param(with_jvp(wave, lambda x: 1.1 * jnp.cos(x)), marks=slow),
         with_vjp(wave, lambda x, cotangent: 0.9 * jnp.cos(x) * cotangent),
     ],
     ids=["custom_jvp", "custom_vjp"],
@@ -78,6 +81,7 @@ def test_a_rule_that_is_off_by_a_tenth_is_named_with_its_leaves_and_its_size(act
         assert words in finding.message
 
 
+@slow
 def test_a_stop_gradient_inside_a_rule_spoils_the_second_derivative_alone():
     activation = with_jvp(wave, lambda x: lax.stop_gradient(jnp.cos(x)))
     finding = only_finding(check(network(activation)), "wrong_derivative")
@@ -86,7 +90,10 @@ def test_a_stop_gradient_inside_a_rule_spoils_the_second_derivative_alone():
 
 @pytest.mark.parametrize(
     ("order", "derivative"),
-    [("first", lambda x: 1.02 * jnp.cos(x)), ("second", bent(jnp.cos, 0.02))],
+    [
+        pytest.param("first", lambda x: 1.02 * jnp.cos(x), marks=slow),
+        ("second", bent(jnp.cos, 0.02)),
+    ],
 )
 def test_two_percent_in_one_faint_scalar_is_found(order, derivative):
     def forward(params, batch):
@@ -133,6 +140,49 @@ def test_a_fault_is_found_in_a_scan_that_names_bfloat16():
 def test_a_backward_rule_that_clips_is_found():
     clipping = with_vjp(lambda x: x, lambda _, cotangent: jnp.clip(cotangent, -0.1, 0.1))
     assert "not linear" in only_finding(check(network(clipping)), "wrong_derivative").message
+
+
+def test_an_error_that_float32_would_hide_is_found_under_pmap():
+    faulty = jax.pmap(with_jvp(wave, lambda x: 1.001 * jnp.cos(x)), in_axes=1, out_axes=1)
+    assert "off by 0.1%" in only_finding(check(network(faulty)), "wrong_derivative").message
+
+
+def test_a_model_that_cannot_run_in_float64_is_undecided(monkeypatch):
+    def refuse(*args):
+        raise NotImplementedError("no float64 here")
+
+    monkeypatch.setattr(_program, "_replay", refuse)
+    report = check()
+    assert not report.findings and "wrong_derivative" not in report.verified
+    assert "no float64 here" in report.undecided[0].message
+
+
+def test_the_square_of_a_complex_abs_is_found_at_zero_and_the_remedy_mends_it():
+    def forward(a):
+        return 1j * a
+
+    def mended(z):
+        return (z - 1j).real ** 2 + (z - 1j).imag ** 2
+
+    report = curvature.check(forward, lambda z: jnp.abs(z - 1j) ** 2, 1.0)
+    message = only_finding(report, "wrong_derivative").message
+    assert "second derivative of the loss" in message and "z.real**2 + z.imag**2" in message
+    assert jax.jit(lambda: curvature.gvp(forward, mended, 1.0, 1.0))() == 2
+
+
+@pytest.mark.parametrize(
+    ("order", "extra"),
+    [
+        ("first", lambda b: jax.nn.relu(b) - jax.nn.relu(-b)),
+        pytest.param("second", lambda b: jnp.abs(b * (1 + 2j)) ** 2, marks=slow),
+    ],
+)
+def test_a_derivative_that_is_wrong_only_at_a_bias_of_zero_is_found(order, extra):
+    def forward(params, batch):
+        return network()(params, batch) + extra(params["bias"])
+
+    report = check(forward, params={**PARAMS, "bias": np.zeros(2)})
+    assert f"{order} derivative of the model" in only_finding(report, "wrong_derivative").message
 
 
 def on_host(fn):

@@ -39,8 +39,11 @@ def dropout(params, batch, context):
     return network(drop)(params, batch)
 
 
-def test_padding_is_no_fault():
-    assert_healthy(check(loss_fn=masked_pair, batch=PADDED))
+def test_padding_and_a_metric_beside_the_loss_are_no_fault():
+    def loss_fn(outputs, batch):
+        return masked_pair(outputs, batch), jnp.mean(outputs > 0)
+
+    assert_healthy(check(loss_fn=loss_fn, batch=PADDED, has_aux=True))
 
 
 @slow

@@ -1,7 +1,9 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax import lax
+from jax.sharding import Mesh, PartitionSpec
 
 from curvature._check._program import Program
 
@@ -33,3 +35,21 @@ def test_a_replay_keeps_the_random_numbers_of_float32():
 
     ones = np.ones(5, np.float32)
     np.testing.assert_array_equal(Program(fn, ones)(ones), jax.jit(fn)(ones))
+
+
+def sharded(fn):
+    mesh, rows = Mesh(jax.devices()[:2], ("devices",)), PartitionSpec("devices")
+    return jax.shard_map(fn, mesh=mesh, in_specs=rows, out_specs=rows)
+
+
+@pytest.mark.parametrize("spread", [sharded, lambda fn: jax.pmap(fn, "devices")])
+def test_work_that_is_spread_over_devices_is_replayed_in_float64(spread):
+    def on_device(x):
+        x, _ = lax.scan(lambda carry, _: (jnp.sin(carry), None), x, length=2)
+        return x * lax.psum(x, "devices")
+
+    start = np.array([0.3, 0.7])
+    program = Program(jax.grad(lambda x: spread(on_device)(x).sum()), start.astype(np.float32))
+    expected = 2 * np.sin(np.sin(start)).sum() * np.cos(np.sin(start)) * np.cos(start)
+    assert program.precision.is_double, program.not_widened
+    np.testing.assert_allclose(program(start), expected, rtol=1e-13)
