@@ -15,6 +15,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -91,9 +92,8 @@ class Gaussian(Likelihood):
     def __post_init__(self) -> None:
         super().__post_init__()
         is_known = not isinstance(self.variance, jax.core.Tracer)
-        with jax.ensure_compile_time_eval():
-            if is_known and not jnp.all(jnp.asarray(self.variance) > 0):
-                raise ValueError(f"variance is {self.variance!r}. Pass a positive number.")
+        if is_known and not np.all(np.asarray(self.variance) > 0):
+            raise ValueError(f"variance is {self.variance!r}. Pass a positive number.")
 
     def _divergence(self, anchor: PyTree, outputs: PyTree) -> PyTree:
         return jax.tree.map(

@@ -18,6 +18,7 @@ from curvature._core import trees
 from curvature._core.trees import contract
 from curvature._solvers.cg import Status, conjugate_gradient
 from curvature._solvers.flat import FlatProduct
+from curvature._solvers.implicit import solve_implicitly
 from curvature._solvers.inverse import inverse
 
 
@@ -58,7 +59,7 @@ def _pairs_jvp(sign: int, budget: int, primals: Any, tangents: Any) -> Any:
         def definite(x: Array) -> Array:
             return sign * outside(matvec(outside(x))) + x - outside(x)
 
-        def solve(_: FlatProduct, b: Array, *, is_reverse: bool = False) -> Array:
+        def solve(b: Array, *, is_reverse: bool = False) -> Array:
             size = trees.magnitude(b)
             inside, rest = contract(vectors, b / size), outside(b / size)
             result = conjugate_gradient(definite, rest, rtol=found.rtol, max_iterations=budget)
@@ -78,7 +79,7 @@ def _pairs_jvp(sign: int, budget: int, primals: Any, tangents: Any) -> Any:
             return _refused_if(is_lost & is_repeated, x) if is_reverse else x
 
         reverse = functools.partial(solve, is_reverse=True)
-        return lax.custom_linear_solve(matvec, right_side, solve, reverse)
+        return solve_implicitly(matvec, right_side, solve, reverse)
 
     turns = lax.map(lambda args: turn(*args), (jnp.arange(len(values)), images / unit))
     return (values, vectors), (slopes, turns - (slopes / unit)[:, None] * vectors)

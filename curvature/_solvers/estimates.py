@@ -257,9 +257,10 @@ def _average(
 
 
 def _hypot(x: Array, y: Array) -> Array:
-    """The derivative of `jnp.hypot` squares its arguments, which can leave float32's range."""
-    unit = lax.stop_gradient(jnp.hypot(x, y)) + jnp.finfo(x.dtype).tiny
-    return unit * jnp.hypot(x / unit, y / unit)
+    """The derivative of `jnp.hypot` can leave float32's range, and can be NaN at zero."""
+    length = lax.stop_gradient(jnp.hypot(x, y))
+    unit = jnp.where(length == 0, 1, length)
+    return length * jnp.sqrt(jnp.where(length == 0, 1, (x / unit) ** 2 + (y / unit) ** 2))
 
 
 class _Tridiagonal(NamedTuple):

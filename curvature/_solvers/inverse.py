@@ -1,6 +1,5 @@
 """The inverse of an operator, differentiated implicitly."""
 
-import functools
 from typing import NamedTuple
 
 import jax
@@ -16,6 +15,7 @@ from curvature._core.validation import checked_like
 from curvature._operators.operator import Operator, as_symmetric, loops_for
 from curvature._solvers import units
 from curvature._solvers.cg import Status, check_preconditioner, conjugate_gradient
+from curvature._solvers.implicit import solve_implicitly
 from curvature._solvers.stopping import Residual
 
 # A solution that rounding moves by more than this fraction has fewer than two digits.
@@ -71,13 +71,13 @@ def inverse(
     product = on_pairs(matrix._apply, "operator(v)")
     precondition = preconditioner and on_pairs(preconditioner, "preconditioner(r)")
 
-    def solve(_: LinearMap, b: PyTree) -> PyTree:
+    def solve(b: PyTree) -> PyTree:
         with loops_for(matrix):
             return _solve(product, b, precondition, rule)
 
     def matvec(b: PyTree) -> PyTree:
-        implicit = functools.partial(lax.custom_linear_solve, solve=solve, symmetric=True)
-        pairs = (solve if matrix._is_streamed else implicit)(product, trees.to_real(b))
+        b = trees.to_real(b)
+        pairs = solve(b) if matrix._is_streamed else solve_implicitly(product, b, solve)
         return trees.from_real(pairs, matrix.like)
 
     return Operator(matvec, like=matrix.like)._built_from(matrix)

@@ -6,8 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import Mesh, PartitionSpec
 
 import curvature
+from curvature import likelihoods
+from tests import parallel
 from tests.oracles import assert_close, normal
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -123,6 +126,7 @@ def test_a_vector_of_a_repeated_eigenvalue_has_no_derivative(values, index):
         pull_pairs()(*args, np.eye(6)[index]).block_until_ready()
 
 
+@pytest.mark.slow
 def test_the_smallest_eigenvalue_has_its_second_derivative():
     def smallest(*args):
         return along(curvature.eigenpairs, *args, which="smallest", rtol=1e-12).values[0]
@@ -130,6 +134,50 @@ def test_the_smallest_eigenvalue_has_its_second_derivative():
     row = (ROTATION.T @ CHANGE @ ROTATION)[-1]
     expected = row[-1], 2 * np.sum(row[:-1] ** 2 / (SIMPLE[-1] - SIMPLE[:-1]))
     assert_close(two_derivatives(smallest)(with_spectrum(SIMPLE), CHANGE), expected)
+
+
+def vector_and_value(A):
+    pairs = curvature.eigenpairs(A, key=KEY, rtol=1e-12)
+    return pairs.values[0] + pairs.vectors["bias"][0, 0] ** 2
+
+
+@pytest.mark.parametrize(
+    "tool",
+    [
+        lambda A: (curvature.inverse(A, rtol=1e-12) @ A.like)["bias"][0],
+        vector_and_value,
+        lambda A: curvature.log_determinant(A, key=KEY, num_samples=2, num_steps=3).value,
+    ],
+    ids=["inverse", "eigenpairs", "log_determinant"],
+)
+@pytest.mark.slow
+def test_derivatives_do_not_depend_on_how_shard_map_splits_the_batch(tool):
+    def gradient(params, batch, **split):
+        def result(params):
+            problem = parallel.forward, likelihoods.Gaussian(), params
+            return tool(curvature.sampled_fisher(*problem, batch=batch, key=KEY, **split).damped(1))
+
+        return jax.value_and_grad(result)(params)
+
+    runner, arguments = (
+        parallel.modes(2)["shard_map"],
+        (parallel.make_params(), parallel.make_batch(8)),
+    )
+    split = functools.partial(gradient, axis_name=runner.axis_name, microbatch_size=2)
+    assert_close(runner.run(split, *arguments), jax.jit(gradient)(*arguments), 1e-7)
+
+
+def test_a_solve_whose_product_sums_over_devices_has_the_dense_gradient():
+    def first_entry(shift, rows):
+        def product(v):
+            return jax.lax.psum(rows.T @ (rows @ v), "rows") + shift * v
+
+        return (curvature.inverse(product, like=WEIGHTS) @ WEIGHTS)[0]
+
+    mesh, specs = Mesh(jax.devices()[:2], ("rows",)), (PartitionSpec(), PartitionSpec("rows"))
+    split = jax.shard_map(jax.grad(first_entry), mesh=mesh, in_specs=specs, out_specs=specs[0])
+    inverse = np.linalg.inv(CHANGE @ CHANGE + np.eye(SIZE))
+    assert_close(jax.jit(split)(1.0, CHANGE), -(inverse @ inverse @ WEIGHTS)[0])
 
 
 def test_the_density_says_that_it_has_no_derivative():
