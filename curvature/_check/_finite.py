@@ -9,7 +9,8 @@ from curvature._check._subject import Subject
 _SINGULAR = (
     "The usual causes are sqrt, norm or a power at zero, an exp that overflows, and a jnp.where "
     "whose other branch is not finite. "
-    "Add a small constant, or mask the argument as well as the result."
+    "Add a small constant, or mask the argument as well as the result. For a complex z, write "
+    "abs(z)**2 as z.real**2 + z.imag**2."
 )
 
 

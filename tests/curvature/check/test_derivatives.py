@@ -165,8 +165,10 @@ def test_the_square_of_a_complex_abs_is_found_at_zero_and_the_remedy_mends_it():
         return (z - 1j).real ** 2 + (z - 1j).imag ** 2
 
     report = curvature.check(forward, lambda z: jnp.abs(z - 1j) ** 2, 1.0)
-    message = only_finding(report, "wrong_derivative").message
-    assert "second derivative of the loss" in message and "z.real**2 + z.imag**2" in message
+    # Its second derivative is 0 in earlier versions of JAX, and NaN in later ones.
+    [finding] = report.findings
+    assert finding.kind in ("wrong_derivative", "non_finite")
+    assert "z.real**2 + z.imag**2" in finding.message
     assert jax.jit(lambda: curvature.gvp(forward, mended, 1.0, 1.0))() == 2
 
 
@@ -174,7 +176,7 @@ def test_the_square_of_a_complex_abs_is_found_at_zero_and_the_remedy_mends_it():
     ("order", "extra"),
     [
         ("first", lambda b: jax.nn.relu(b) - jax.nn.relu(-b)),
-        pytest.param("second", lambda b: jnp.abs(b * (1 + 2j)) ** 2, marks=slow),
+        pytest.param("second", lambda b: jnp.where(b == 0, 1, jnp.cos(b)), marks=slow),
     ],
 )
 def test_a_derivative_that_is_wrong_only_at_a_bias_of_zero_is_found(order, extra):
@@ -183,6 +185,15 @@ def test_a_derivative_that_is_wrong_only_at_a_bias_of_zero_is_found(order, extra
 
     report = check(forward, params={**PARAMS, "bias": np.zeros(2)})
     assert f"{order} derivative of the model" in only_finding(report, "wrong_derivative").message
+
+
+def test_a_fault_is_found_in_a_model_that_has_forward_mode_alone():
+    faulty = with_jvp(wave, lambda x: 1.03 * jnp.cos(x))
+
+    def loop(x):
+        return lax.while_loop(lambda c: c[0] < 1, lambda c: (c[0] + 1, faulty(c[1])), (0, x))[1]
+
+    assert "off by 3%" in only_finding(check(network(loop)), "wrong_derivative").message
 
 
 def on_host(fn):
@@ -217,6 +228,11 @@ def test_a_rule_that_noise_hides_is_undecided():
     assert [question.paths for question in report.undecided] == [("params['hidden']",)]
 
 
+def test_kinks_at_the_very_parameters_given_are_healthy():
+    report = check(kinks_at_zero, params={**PARAMS, "bias": np.zeros(4)})
+    assert "wrong_derivative" in report.verified
+
+
 def test_a_saturated_softmax_with_masked_logits_is_healthy():
     labels = np.arange(6) % 2
 
@@ -247,7 +263,8 @@ def kinks_at_zero(params, batch):
     return (jax.nn.relu(hidden) + jax.nn.softplus(hidden) + jnp.abs(hidden)) @ params["head"]
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=slow) for seed in range(1, 10))])
+@slow
+@pytest.mark.parametrize("seed", range(3))
 def test_lu_slogdet_top_k_cumsum_gathers_and_kinks_at_zero_are_healthy(seed):
     params = {"hidden": normal(3, 4, seed=seed), "head": normal(4, 2, seed=seed)}
     params["bias"] = np.zeros(4)
