@@ -80,7 +80,7 @@ def test_the_smallest_pairs_are_found_in_float32_at_any_scale_with_the_least_mem
 
 @pytest.mark.usefixtures("float64")
 def test_all_pairs_of_a_network_are_found_as_pytrees():
-    pairs = curvature.eigenpairs(network_hessian(damping=0.5), 28, key=KEY)
+    pairs = jax.jit(lambda: curvature.eigenpairs(network_hessian(damping=0.5), 28, key=KEY))()
     assert pairs.vectors["w1"].shape == (28, 3, 4)
     rows = np.hstack([leaf.reshape(28, -1) for leaf in jax.tree.leaves(pairs.vectors)])
     matrix = dense_network_hessian() + 0.5 * np.eye(28)
@@ -89,6 +89,7 @@ def test_all_pairs_of_a_network_are_found_as_pytrees():
 
 
 @pytest.mark.usefixtures("float64")
+@slow
 def test_the_sharpness_has_the_gradient_of_the_dense_eigenvalue():
     def dense_sharpness(params):
         return jnp.linalg.eigvalsh(oracles.dense_hessian(*MODEL[:2], params, MODEL.batch))[-1]
@@ -168,6 +169,7 @@ def test_trace_and_diagonal_are_within_standard_errors_of_the_predicted_size(nam
 
 
 @pytest.mark.usefixtures("float64")
+@slow
 def test_the_estimates_match_a_networks_dense_matrix():
     @jax.jit
     def estimates():

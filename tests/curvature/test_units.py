@@ -25,6 +25,9 @@ EMPIRICAL = (SLOPES.T * np.sin(X @ WEIGHTS) ** 2) @ SLOPES / 9
 
 exponents = st.floats(-12, 12)
 both_precisions = pytest.mark.parametrize("dtype", ["float32", "float64"])
+mainly_float32 = pytest.mark.parametrize(
+    "dtype", ["float32", pytest.param("float64", marks=pytest.mark.slow)]
+)
 
 
 def run(fn, dtype, *args):
@@ -108,7 +111,7 @@ def spectra(matrix):
     )
 
 
-@both_precisions
+@mainly_float32
 @given(exponents, exponents)
 @example(12, 12)
 @example(-12, -12)
@@ -146,7 +149,7 @@ def iterated(matrix, b):
     return curvature.inverse(A, rtol=jnp.finfo(b.dtype).eps * 10) @ b, determinant
 
 
-@pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.slow)])
+@mainly_float32
 @given(st.integers(0, 1000), st.floats(0, 12))
 @example(0, 12)
 def test_a_matrix_too_large_to_form_is_solved_in_any_units(dtype, seed, spread):

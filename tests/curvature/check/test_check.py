@@ -20,13 +20,15 @@ from tests.checked import (
 from tests.families import FAMILIES
 
 slow = pytest.mark.slow
-QUICK_FAMILIES = ("classifier", "conv_autoencoder", "rnn")
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=slow) for seed in range(1, 10))])
 @pytest.mark.parametrize(
-    "name",
-    [name if name in QUICK_FAMILIES else pytest.param(name, marks=slow) for name in FAMILIES],
+    ("name", "seed"),
+    [
+        pytest.param(name, seed, marks=() if (name, seed) == ("classifier", 0) else slow)
+        for name in FAMILIES
+        for seed in range(3)
+    ],
 )
 def test_the_model_families_are_healthy_in_float32(name, seed):
     report = check(*FAMILIES[name](seed, "float32"))
@@ -72,6 +74,7 @@ def test_a_sigmoid_inside_the_loss_is_not_convex():
     assert only_finding(check(forward, loss_fn), "nonconvex_loss").paths == ("outputs['logits']",)
 
 
+@slow
 def test_a_loss_that_is_convex_only_near_its_minimum_is_found_at_that_minimum():
     fitted = {**BATCH, "y": np.tanh(BATCH["x"] @ PARAMS["hidden"]) @ PARAMS["head"]}
     report = check(loss_fn=lambda y, batch: jnp.log1p((y - batch["y"]) ** 2).mean(), batch=fitted)

@@ -67,6 +67,7 @@ def test_batch_norm_couples_examples_and_hides_no_other_fault():
     assert (coupled.kind, coupled.paths) == ("coupled_examples", ("outputs",))
 
 
+@slow
 def test_a_loss_that_centres_the_outputs_couples_examples():
     report = check(loss_fn=lambda outputs, batch: mean_error(outputs - outputs.mean(0), batch))
     assert only_finding(report, "coupled_examples").message.startswith("The loss is not a sum")
@@ -91,7 +92,7 @@ def test_ignored_examples_are_named_where_the_outputs_have_no_rows():
     ("loss_fn", "reduction", "words"),
     [
         (summed_error, "mean", 'Pass reduction="sum"'),
-        (mean_error, "sum", "Leave reduction out"),
+        pytest.param(mean_error, "sum", "Leave reduction out", marks=slow),
         (lambda outputs, batch: (mean_error(outputs, batch), len(outputs)), "mean", "sums over"),
         pytest.param(
             lambda outputs, batch: mean_error(outputs, batch) + 0.01 * jnp.sum(outputs**2),
@@ -146,6 +147,7 @@ def test_groups_of_different_lengths_are_healthy():
     assert_healthy(check(on_groups, loss_fn, batch=GROUPS))
 
 
+@slow
 def test_ignored_examples_are_named_with_their_group():
     def loss_fn(outputs, batch):
         return jnp.mean(outputs["interior"] ** 2) + jnp.mean(outputs["boundary"][0] ** 2)

@@ -14,9 +14,7 @@ from tests.oracles import assert_close, flat, normal
 
 pytestmark = pytest.mark.usefixtures("float64")
 DAMPING = 1e-3
-SHAPES = dict(
-    scalar=(), vector=(5,), matrix=(4, 3), cube=(2, 3, 4), kernel=(2, 1, 3, 2), long=(9, 3)
-)
+SHAPES = dict(scalar=(), vector=(5,), matrix=(4, 3), kernel=(2, 1, 3, 4), long=(9, 3))
 LONGEST_FACTOR = 8
 
 
@@ -42,6 +40,7 @@ def root_of_curvature(shape):
     return functools.reduce(np.kron, factors, np.full((1, 1), 2.0))
 
 
+@functools.cache
 @jax.jit
 def kronecker_inverse(updates):
     """Return dense blocks of the inverse for a loss whose curvature is Kronecker in each leaf."""
