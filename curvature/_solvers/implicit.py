@@ -34,7 +34,8 @@ def solve_implicitly(product: LinearMap, b: PyTree, *solvers: LinearMap) -> PyTr
         return lambda *args: mark(_unmark(marked, fn)(_unmark(args[-1], b)))
 
     matvec, *solves = map(on_marked, maps)
-    solution = lax.custom_linear_solve(matvec, mark(b) if axes else b, *solves, symmetric=True)
+    right_side = mark(b) if axes else b
+    solution = lax.custom_linear_solve(matvec, right_side, solves[0], solves[-1], symmetric=True)
     return _unmark(solution, b)
 
 
