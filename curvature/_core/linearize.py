@@ -8,12 +8,14 @@ import jax
 from jax import Array
 
 from curvature._core import sharding, trees
-from curvature._core.basis import PRODUCTS_AT_ONCE, images_of_basis, shaped_as
+from curvature._core.basis import images_of_basis, shaped_as
 from curvature._core.closures import with_arrays_exposed
+from curvature._core.tracing import entries_computed
 from curvature._core.trees import PyTree
 
 LinearMap = Callable[[PyTree], PyTree]
 WithAux = Callable[[PyTree], tuple[PyTree, Any]]
+Explainer = Callable[[str], Exception]
 
 # Half of the exact preconditioners' budget, since stacking the rows may copy them.
 MAX_HELD_BYTES = 2**27
@@ -29,7 +31,7 @@ class Linearization(NamedTuple):
     """u ↦ Jᵀu"""
     aux: Any
     pull_alone: LinearMap
-    """`pull` for a gradient, which does not form J if one pass will do."""
+    """`pull` for a gradient, which needs no J if one pass is much cheaper."""
     matrix: Array | None = None
     """J, if it had to be formed."""
 
@@ -47,22 +49,15 @@ def linearize(fn: WithAux, point: PyTree) -> Linearization:
     `jax.linearize`, and unlike it works through `custom_vjp`. If JAX can give only one of the two
     maps, the other comes from J's rows or columns.
     """
+    # The function is the user's, and may refuse a mode in any way.
     try:
-        value, pull, aux = pullback(fn, point)
-        try:
-            _, push, _ = pullback(lambda u: (pull(u), None), trees.zeros_like(value))
-            return Linearization(value, _traced(push, point), pull, aux, pull)
-        except Exception as error:
-            # The function is the user's, and may refuse a mode in any way.
-            pull = _traced(pull, value)
-            by_rows, push, rows = _with_transpose(pull, value, point, _explainer(fn, point, error))
-            return Linearization(value, push, by_rows, aux, pull, rows)
+        return _by_reverse_mode(fn, point)
     except Exception as error:
         explain = _explainer(fn, point, error)
     # A mistake that has nothing to do with derivatives is raised here, as itself.
     value, aux = fn(point)
     push = _forward_mode(fn, point, explain, "Neither forward nor reverse mode gives a derivative.")
-    push, pull, columns = _with_transpose(push, point, value, explain)
+    push, pull, columns = _with_transpose(push, point, value, _at_once(push, point), explain)
     return Linearization(value, push, pull, aux, pull, None if columns is None else columns.T)
 
 
@@ -81,15 +76,34 @@ def linearize_gradient(gradient: WithAux, point: PyTree) -> tuple[PyTree, Linear
     return value, lambda v: _forward_mode(gradient, point, explain, failure)(v), aux
 
 
+def _by_reverse_mode(fn: WithAux, point: PyTree) -> Linearization:
+    value, pull, aux = pullback(fn, point)
+    try:
+        _, push, _ = pullback(lambda cotangent: (pull(cotangent), None), trees.zeros_like(value))
+        return Linearization(value, _traced(push, point), pull, aux, pull)
+    except Exception as error:
+        explain = _explainer(fn, point, error)
+    pull = _traced(pull, value)
+    at_once = _at_once(pull, value)
+    by_rows, push, rows = _with_transpose(pull, value, point, at_once, explain)
+    # Passes so small that they all run at once cost mostly overhead, which a gradient would repeat.
+    alone = by_rows if trees.size(value) <= at_once else pull
+    return Linearization(value, push, by_rows, aux, alone, rows)
+
+
+def _at_once(linear_map: LinearMap, domain: PyTree) -> int:
+    """Return how many passes fit the budget side by side."""
+    entries = entries_computed(linear_map, domain) + trees.size(domain)
+    return max(MAX_HELD_BYTES // (entries * trees.scalar_dtype(domain).itemsize), 1)
+
+
 def _traced(linear_map: LinearMap, domain: PyTree) -> LinearMap:
-    """Trace a map now, so that a missing rule shows. Later calls replay the trace, and save it."""
+    """Trace a map now, so that a missing rule shows. Calls then replay that trace."""
     replay = with_arrays_exposed(linear_map, domain)
     return lambda vector: replay(sharding.like(vector, domain))
 
 
-def _forward_mode(
-    fn: WithAux, point: PyTree, explain: Callable[[str], Exception], failure: str
-) -> LinearMap:
+def _forward_mode(fn: WithAux, point: PyTree, explain: Explainer, failure: str) -> LinearMap:
     def push(vector: PyTree) -> PyTree:
         return jax.jvp(lambda point: fn(point)[0], (point,), (vector,))[1]
 
@@ -104,13 +118,13 @@ def _forward_mode(
 
 
 def _with_transpose(
-    known: LinearMap, domain: PyTree, codomain: PyTree, explain: Callable[[str], Exception]
+    known: LinearMap, domain: PyTree, codomain: PyTree, at_once: int, explain: Explainer
 ) -> tuple[LinearMap, LinearMap, Array | None]:
     """Return A, Aᵀ and, if it fits, the matrix Aᵀ, from the products of A with unit vectors."""
     passes, dtype = trees.size(domain), trees.scalar_dtype((domain, codomain))
     row_bytes = trees.size(codomain) * dtype.itemsize
     if passes * row_bytes <= MAX_HELD_BYTES:
-        matrix = images_of_basis(known, domain).astype(dtype)
+        matrix = images_of_basis(known, domain, at_once).astype(dtype)
 
         def times(matrix: Array, like: PyTree) -> LinearMap:
             return lambda v: shaped_as(trees.contract(matrix, trees.flatten(v).astype(dtype)), like)
@@ -124,14 +138,13 @@ def _with_transpose(
                 f"and their results ({passes * row_bytes // 2**20:,} MiB) are too large to keep. "
                 "If the passes count outputs, a smaller microbatch_size makes them fewer."
             )
-        at_once = min(max(MAX_HELD_BYTES // row_bytes, 1), PRODUCTS_AT_ONCE)
         entries = images_of_basis(lambda unit: trees.dot(known(unit), vector), domain, at_once)
         return shaped_as(entries[:, 0], domain)
 
     return known, streamed, None
 
 
-def _explainer(fn: WithAux, point: PyTree, obstacle: Exception) -> Callable[[str], Exception]:
+def _explainer(fn: WithAux, point: PyTree, obstacle: Exception) -> Explainer:
     """Return a maker of errors that name what stopped reverse mode, and the remedy."""
 
     def explain(failure: str) -> Exception:

@@ -39,3 +39,16 @@ def depends_on(fn: Callable[[PyTree], Array], tree: PyTree) -> bool | None:
         # The function is the user's, and may refuse vmap in any way.
         return None
     return is_reached
+
+
+def entries_computed(fn: Callable[[PyTree], PyTree], tree: PyTree) -> int:
+    """Add up the sizes of all that `fn(tree)` computes, which bounds what it holds at one time."""
+
+    def count(program: Any) -> int:
+        total = 0
+        for equation in getattr(program, "eqns", ()):
+            total += sum(getattr(result.aval, "size", 0) for result in equation.outvars)
+            total += sum(map(count, jax.tree.leaves(equation.params)))
+        return total
+
+    return count(jax.make_jaxpr(fn)(tree))
