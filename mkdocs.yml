@@ -20,6 +20,7 @@ nav:
       - Extending: extending.md
   - Curvature:
       - matrices.md
+      - Models: models.md
       - spectra.md
       - Checking a model: check.md
   - performance.md

@@ -19,7 +19,7 @@ from jax.sharding import PartitionSpec
 import curvature
 import optimizers
 from curvature._core import linearize
-from curvature.preconditioners import OutputSpace, ParameterSpace
+from curvature.preconditioners import Diagonal, Kronecker, Nystrom, OutputSpace, ParameterSpace
 from tests import oracles
 from tests.oracles import assert_close, normal
 
@@ -105,6 +105,22 @@ fused_attention.defvjp(
 )
 
 
+@jax.custom_vjp
+def looped_sine(x):
+    return jnp.sin(x)
+
+
+def pull_in_a_loop(x, u):
+    def step(carry):
+        return carry[0] + 1, carry[1] * jnp.cos(x)
+
+    # The loop runs once, but reverse mode cannot know that.
+    return (lax.while_loop(lambda carry: carry[0] < 1, step, (0, u))[1],)
+
+
+looped_sine.defvjp(lambda x: (jnp.sin(x), x), pull_in_a_loop)
+
+
 def after_decay(awkward, plain):
     return Twins(lambda params: awkward(decay(params)), lambda params: plain(decay(params)))
 
@@ -144,8 +160,11 @@ def cosh_loss(outputs, batch=None):
     return jnp.cosh(outputs).sum()
 
 
-def dense(plain, params=START, oracle=oracles.dense_gauss_newton):
-    return jax.jit(lambda p: oracle(lambda p, _: plain(p), cosh_loss, p, None))(params)
+def dense(plain, params=START):
+    def forward_fn(params, batch):
+        return plain(params)
+
+    return jax.jit(lambda p: oracles.dense_gauss_newton(forward_fn, cosh_loss, p, None))(params)
 
 
 QUICK = ["while_loop", "spsolve", "csr", "callback", "fused_attention"]
@@ -179,6 +198,44 @@ def test_a_fit_recovers_the_parameters_behind_the_data(name):
     fit = optimizers.minimize(optimizer, START)
     assert fit.status == curvature.Status.CONVERGED
     assert_close(fit.params, TRUTH, tolerance)
+
+
+@pytest.mark.slow
+def test_a_fit_backs_away_from_a_trial_point_at_which_the_solver_gives_up():
+    def forward_fn(rate):
+        # y′ = rate·y² from y = 1 is 1 / (1 − rate·t), which blows up before t = 1 if rate > 1.
+        term = diffrax.ODETerm(lambda t, y, _: rate * y**2)
+        controller = diffrax.PIDController(rtol=1e-9, atol=1e-9)
+        options = dict(stepsize_controller=controller, max_steps=128, throw=False)
+        return diffrax.diffeqsolve(term, diffrax.Tsit5(), 0, 1, 0.1, 1.0, **options).ys
+
+    # The first step is Newton's, to a rate of 4.
+    optimizer = optimizers.hessian_free(forward_fn, lambda y: (y[0] - 5) ** 2, init_damping=1e-6)
+    fit = optimizers.minimize(optimizer, np.array(0.0))
+    assert fit.status == curvature.Status.CONVERGED
+    assert_close(fit.params, 0.8, 1e-7)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["while_loop", "callback"])
+def test_spectral_tools_solvers_and_sampled_preconditioners_need_no_missing_rule(name):
+    awkward, plain, _ = MODELS[name]
+    key = jax.random.key(0)
+
+    def results(forward_fn, params):
+        G = curvature.gauss_newton(forward_fn, cosh_loss, params, damping=0.1)
+        kinds = Nystrom(rank=2), Kronecker(), Diagonal()
+        return (
+            curvature.eigenpairs(G, 1, key=key).values,
+            curvature.trace(G, key=key, num_samples=4),
+            curvature.log_determinant(G, key=key, num_samples=4),
+            curvature.inverse(G, rtol=1e-12).to_dense(),
+            curvature.jacobian(forward_fn, params).T.to_dense(),
+            [kind.inverse(kind.update(kind.init(params), G, key), G)(V) for kind in kinds],
+        )
+
+    found, expected = (jax.jit(functools.partial(results, fn))(START) for fn in (awkward, plain))
+    assert_close(found, expected, 1e-8)
 
 
 @pytest.mark.parametrize("name", ["while_loop", "callback"])
@@ -222,7 +279,7 @@ def test_exact_preconditioners_of_many_parameters_equal_the_dense_inverse(layer)
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", ["rows", "columns"])
 def test_rows_and_columns_work_across_devices_and_micro_batches(mode):
-    awkward, plain = {"rows": (fused_sine, jnp.sin), "columns": (looped_root, jnp.sqrt)}[mode]
+    awkward, plain = {"rows": (looped_sine, jnp.sin), "columns": (looped_root, jnp.sqrt)}[mode]
 
     def product(params, times):
         options = dict(batch=times, reduction="sum", microbatch_size=2, axis_name="i")
@@ -234,23 +291,9 @@ def test_rows_and_columns_work_across_devices_and_micro_batches(mode):
     assert_close(found(START, TIMES), dense(lambda p: plain(decay(p))) @ V)
 
 
-@jax.custom_vjp
-def fused_sine(x):
-    return jnp.sin(x)
-
-
-def _pull_in_a_loop(x, u):
-    # The loop runs once, but reverse mode cannot know that.
-    step = lambda carry: (carry[0] + 1, carry[1] * jnp.cos(x))  # noqa: E731
-    return (lax.while_loop(lambda carry: carry[0] < 1, step, (0, u))[1],)
-
-
-fused_sine.defvjp(lambda x: (jnp.sin(x), x), _pull_in_a_loop)
-
-
 @pytest.mark.parametrize("layer", ["while_loop", slow("loop_in_the_rule")])
 def test_second_derivatives_without_reverse_mode_equal_those_of_the_plain_twin(layer):
-    twins = {"while_loop": (looped_root, jnp.sqrt), "loop_in_the_rule": (fused_sine, jnp.sin)}
+    twins = {"while_loop": (looped_root, jnp.sqrt), "loop_in_the_rule": (looped_sine, jnp.sin)}
 
     def products(layer, params):
         def loss_fn(outputs):
@@ -281,7 +324,7 @@ def test_a_product_of_too_many_passes_is_refused_with_the_layer_and_the_remedy()
 @pytest.mark.parametrize(
     ("forward_fn", "name"),
     [
-        (lambda x: looped_root(fused_sine(x)), "fused_sine, while"),
+        (lambda x: looped_root(looped_sine(x)), "looped_sine, while"),
         (functools.partial(on_host, MATRIX), "pure_callback"),
     ],
 )
