@@ -63,7 +63,7 @@ def test_products_through_custom_vjp_equal_the_dense_ones(place):
     assert_close(all_products(custom, v), all_dense_products(build(jnp.sin, softplus), v))
 
 
-@pytest.mark.parametrize("how", ["added", "selected"])
+@pytest.mark.parametrize("how", ["added", pytest.param("selected", marks=pytest.mark.slow)])
 def test_a_logit_masked_with_minus_infinity_adds_no_curvature(how):
     model = tiny_models.mlp()
     model = model._replace(batch=model.batch | {"y": model.batch["y"] % 2})

@@ -1,5 +1,6 @@
 """An operator over batches of unequal size equals the one on all the examples together."""
 
+import functools
 import sys
 
 import jax
@@ -30,6 +31,7 @@ def gauss_newton(batches, forward_fn=forward, **options):
     return curvature.gauss_newton(forward_fn, parallel.mean_loss, PARAMS, batch=dataset, **options)
 
 
+@functools.cache
 def dense_gauss_newton():
     build = jax.jit(lambda: oracles.dense_gauss_newton(forward, parallel.mean_loss, PARAMS, WHOLE))
     return np.asarray(build())
@@ -82,9 +84,14 @@ def test_the_model_is_traced_once_for_each_shape_of_batch():
         return forward(params, batch)
 
     G = gauss_newton(BATCHES, recording_forward)
-    assert_close(G.to_dense(), dense_gauss_newton())
+    assert_close(G @ PARAMS, dense_gauss_newton() @ flat(PARAMS))
     G.damped(1.0) @ PARAMS
     assert shapes == [2, 5]
+
+
+@pytest.mark.slow
+def test_the_dense_matrix_is_that_of_all_examples_together():
+    assert_close(gauss_newton(BATCHES).to_dense(), dense_gauss_newton())
 
 
 def test_solvers_run_over_a_dataset():
@@ -120,6 +127,7 @@ class Passes:
         return iter(self.make_pass(self.count))
 
 
+@pytest.mark.slow
 def test_a_lanczos_step_reads_the_data_once():
     loader = Passes(lambda _: BATCHES[1:])
     curvature.spectral_density(gauss_newton(loader), key=KEY, num_samples=1, num_steps=24)

@@ -31,7 +31,13 @@ def random_vector(family):
     return np.random.default_rng(0).normal(size=flat(family.params).size)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+# The quick tests of test_products.py have small models of these kinds.
+COVERED = "classifier", "conv_autoencoder", "rnn", "transformer", "wide_resnet"
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=pytest.mark.slow) if n in COVERED else n for n in FAMILIES]
+)
 def test_the_product_equals_the_dense_matrix(name):
     family = FAMILIES[name](dtype="float64")
     vector = random_vector(family)

@@ -101,16 +101,17 @@ def test_under_jit_a_product_all_reduces_the_parameters_once_for_each_micro_batc
     assert SIZE <= sum(each.entries for each in found if each.loop_depth == 1) < SIZE + FEW
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mode", "preconditioner"),
     [
-        pytest.param("explicit_params", Kronecker(), marks=pytest.mark.slow),
+        ("explicit_params", Kronecker()),
         ("auto_params", Kronecker()),
-        pytest.param("auto_params", Kronecker(max_factor_size=HIDDEN - 1), marks=pytest.mark.slow),
-        pytest.param("mixed_params", Kronecker(), marks=pytest.mark.slow),
-        pytest.param("auto_params", Diagonal(), marks=pytest.mark.slow),
-        pytest.param("auto_params", Nystrom(rank=3), marks=pytest.mark.slow),
-        pytest.param("explicit_params", Nystrom(rank=3), marks=pytest.mark.slow),
+        ("auto_params", Kronecker(max_factor_size=HIDDEN - 1)),
+        ("mixed_params", Kronecker()),
+        ("auto_params", Diagonal()),
+        ("auto_params", Nystrom(rank=3)),
+        ("explicit_params", Nystrom(rank=3)),
     ],
 )
 def test_no_device_ever_holds_the_whole_of_a_sharded_leaf(mode, preconditioner):
@@ -124,7 +125,9 @@ def test_no_device_ever_holds_the_whole_of_a_sharded_leaf(mode, preconditioner):
     assert all(gather.entries <= HIDDEN or gather.entries == HIDDEN**2 for gather in gathers)
 
 
-@pytest.mark.parametrize("mode", ["one_device", "auto_batch", "explicit_batch"])
+@pytest.mark.parametrize(
+    "mode", ["one_device", "auto_batch", pytest.param("explicit_batch", marks=pytest.mark.slow)]
+)
 def test_a_products_memory_does_not_grow_with_the_batch(mode):
     def product(params, batch):
         return curvature.gvp(forward, masked_loss, params, params, batch=batch, microbatch_size=64)
@@ -133,6 +136,7 @@ def test_a_products_memory_does_not_grow_with_the_batch(mode):
     assert temporaries(large) < 1.1 * temporaries(small)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preconditioner", [Kronecker(iterations=2), *BESIDES_KRONECKER])
 def test_a_steps_memory_does_not_grow_with_the_batch(preconditioner):
     small, large = (compiled_step("one_device", n, 64, preconditioner) for n in (1024, 10_240))
@@ -177,6 +181,7 @@ def test_sixty_thousand_classes_need_under_thirty_times_the_logits(preconditione
         assert_formula_holds(memory, [(8, 16), (16, classes)], examples * (8 + 16 + classes))
 
 
+@pytest.mark.slow
 def test_a_million_embeddings_need_a_fixed_number_of_copies_of_the_table():
     rows, width = 1_000_000, 16
     memory = step_memory(

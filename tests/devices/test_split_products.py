@@ -60,11 +60,23 @@ def products(params, batch, loss, **options):
     ]
 
 
+# Each way to place arrays, and each loss, runs once in the quick suite.
+QUICK_LOSS = {
+    "one_device": "mean",
+    "shard_map": "masked",
+    "pmap": "sum",
+    "auto_batch": "masked",
+    "explicit_batch": "masked",
+    "mixed_params": "mean",
+}
+ON_TWO_MODES = ["shard_map", pytest.param("explicit_params", marks=pytest.mark.slow)]
+
+
 def product_cases():
     for mode in MODES:
         for size in (4, None) if MODES[mode].axis_name else (4,):
             for loss in LOSSES:
-                is_quick = size == 4 and (loss == "masked" or mode in ("one_device", "shard_map"))
+                is_quick = size == 4 and QUICK_LOSS.get(mode) == loss
                 yield pytest.param(mode, size, loss, marks=() if is_quick else pytest.mark.slow)
 
 
@@ -77,7 +89,7 @@ def test_products_on_ten_examples_equal_the_unsplit_dense_ones(mode, microbatch_
     assert_close(list(map(flat, found)), expected, 1e-10)
 
 
-@pytest.mark.parametrize("mode", ["shard_map", "explicit_params"])
+@pytest.mark.parametrize("mode", ON_TWO_MODES)
 def test_a_split_operator_is_solved_and_made_dense(mode):
     def use_operator(params, batch):
         options = dict(microbatch_size=4, axis_name=MODES[mode].axis_name, damping=0.1)
@@ -101,7 +113,7 @@ def test_a_product_on_explicit_axes_needs_no_jit():
     assert_close(flat(found), dense_matrices("mean")[1] @ flat(VECTOR), 1e-10)
 
 
-@pytest.mark.parametrize("mode", ["shard_map", "explicit_params"])
+@pytest.mark.parametrize("mode", ON_TWO_MODES)
 def test_the_gradient_of_a_split_product_is_the_unsplit_one(mode):
     def gradient(params, batch, **options):
         def curvature_along_vector(params):

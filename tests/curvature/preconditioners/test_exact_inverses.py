@@ -88,13 +88,13 @@ def inverses_and_matrix(model, *preconditioners):
 @pytest.mark.parametrize(
     "build",
     [
-        few_parameters,
+        pytest.param(few_parameters, marks=pytest.mark.slow),
         softmax,
         pytest.param(masked_logit, marks=pytest.mark.slow),
-        grouped,
+        pytest.param(grouped, marks=pytest.mark.slow),
         groups_of_equal_length,
         batch_norm,
-        batch_norm_with_more_outputs_than_parameters,
+        pytest.param(batch_norm_with_more_outputs_than_parameters, marks=pytest.mark.slow),
         pytest.param(loss_that_couples_examples, marks=pytest.mark.slow),
     ],
 )
