@@ -167,7 +167,8 @@ def dense(plain, params=START):
     return jax.jit(lambda p: oracles.dense_gauss_newton(forward_fn, cosh_loss, p, None))(params)
 
 
-QUICK = ["diffrax", "while_loop", "spsolve", "csr", "callback", "fused_attention"]
+# Compiling diffrax takes as long as all of these together.
+QUICK = ["while_loop", "spsolve", "csr", "callback", "fused_attention"]
 
 
 @pytest.mark.parametrize("name", [name if name in QUICK else slow(name) for name in MODELS])
