@@ -52,6 +52,9 @@ class Automatic:
 
     def choose(self, operator: Operator) -> Preconditioner:
         """Return the preconditioner that is used for this operator."""
+        return self._choose(operator, _CHEAP_WORK)
+
+    def _choose(self, operator: Operator, cheap_work: int) -> Preconditioner:
         problem = operator._expansion().problem
         shapes = output_shapes(problem)
         parameters, outputs = trees.size(problem.params), trees.size(shapes) * problem.split.devices
@@ -63,7 +66,7 @@ class Automatic:
         side = min(parameters, outputs)
         if parameters <= FEW_PARAMETERS and 2 * parameters**2 <= room:
             return ParameterSpace()
-        is_cheap = parameters * outputs * side <= _CHEAP_WORK
+        is_cheap = parameters * outputs * side <= cheap_work
         is_narrow = outputs <= _FEW_OUTPUTS_PER_EXAMPLE * examples
         fits = (2 * outputs + _BENDING_VECTORS) * parameters + 2 * side**2 <= room
         is_minibatch = itemsize < 8 and parameters > _MINIBATCH_RATIO * outputs
@@ -87,7 +90,12 @@ class Automatic:
         return state
 
     def inverse(self, state: KroneckerState, operator: Operator) -> Inverse:
-        chosen = self.choose(operator)
+        chosen, summands = self.choose(operator), operator._summands()
+        if isinstance(chosen, OutputSpace) and len(summands) > 1:
+            # The choice fits the budget for one term, whose inverse preconditions the sum too.
+            alone = next(term * factor for factor, term in summands if term._has_model)
+            alone.shift = operator.shift
+            operator = alone
         return chosen.inverse(state if chosen is self.kronecker else None, operator)
 
     def mean_curvature(self, state: KroneckerState, operator: Operator) -> Array | None:

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from curvature._core import sharding, trees
+from curvature._core.basis import PRODUCTS_AT_ONCE, side_by_side
 from curvature._core.probes import gaussian_like
 from curvature._core.trees import PyTree
 from curvature._core.validation import MEMORY_BUDGET, check_memory, checked_count
-from curvature._operators.linear_operator import PRODUCTS_AT_ONCE
 from curvature._operators.operator import Operator
 from curvature.preconditioners._protocol import Inverse, Stateless, on_vectors_of, shifts_of
 
@@ -57,7 +57,7 @@ class Nystrom(Stateless):
         # The implementation is named, so that a run does not depend on jax.config.
         keys = jax.random.split(jax.random.key(0, impl="threefry2x32"), rank)
         at_once = _even_batch_size(rank, trees.size(params))
-        probes, sketch = lax.map(probe_and_product, keys, batch_size=at_once)
+        probes, sketch = side_by_side(probe_and_product, keys, at_once)
         # With Y = GΩ the approximation is Y(ΩᵀY)⁺Yᵀ. Y is brought near 1 before it is squared.
         unit = trees.magnitude(sketch)
         sketch = trees.scale(1 / unit, sketch)

@@ -218,7 +218,7 @@ def test_a_fit_backs_away_from_a_trial_point_at_which_the_solver_gives_up():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["while_loop", "callback"])
+@pytest.mark.parametrize("name", ["while_loop", "spsolve", "callback"])
 def test_spectral_tools_solvers_and_sampled_preconditioners_need_no_missing_rule(name):
     awkward, plain, _ = MODELS[name]
     key = jax.random.key(0)
@@ -357,3 +357,12 @@ def test_a_usual_model_is_traced_once_and_takes_no_loop():
 
     program = jax.jit(lambda p: curvature.gvp(forward_fn, cosh_loss, p, p)).lower(START).as_text()
     assert len(calls) == 1 and "while" not in program and "dot_general" not in program
+
+
+@pytest.mark.slow
+def test_check_judges_a_model_with_a_while_loop():
+    def faulty(params):
+        return looped_root(decay(params)) * lax.stop_gradient(params[0])
+
+    assert not curvature.check(MODELS["while_loop"].awkward, cosh_loss, START).findings
+    assert curvature.check(faulty, cosh_loss, START).findings

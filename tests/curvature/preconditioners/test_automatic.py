@@ -1,4 +1,4 @@
-"""Which preconditioner the default chooses. Only shapes are traced; nothing is computed."""
+"""Which preconditioner the default chooses."""
 
 import jax
 import numpy as np
@@ -58,3 +58,13 @@ def test_the_memory_budget_also_holds_the_vectors_that_bend_the_line_search():
     vector_bytes = 4 * (64 * 64 + 2 * 64)
     assert choice(Automatic(memory_budget=20 * vector_bytes), *problem) is Kronecker
     assert choice(Automatic(memory_budget=50 * vector_bytes), *problem) is OutputSpace
+
+
+def test_a_term_without_a_model_does_not_make_the_choice_too_large_to_factor():
+    def solve(params):
+        G = curvature.gauss_newton(lambda p: p[:2], lambda y: y @ y, params, damping=1.0)
+        total = curvature.Operator(lambda v: 0 * v, like=params) + 3 * G
+        return Automatic().inverse(None, total)(params)
+
+    expected = np.where(np.arange(20_000) < 2, 1 / 9, 1 / 3)
+    np.testing.assert_allclose(jax.jit(solve)(np.ones(20_000, "float32")), expected, rtol=1e-5)
