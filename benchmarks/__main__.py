@@ -1,13 +1,11 @@
 """Race the contestants on each task, then write the tables and plots to benchmarks/results."""
 
-import os
 import subprocess
 import sys
 
 from benchmarks import arguments, report
 from benchmarks.race import race
 from benchmarks.tasks import TASKS
-from benchmarks.worker import ENVIRONMENT
 
 
 def main() -> None:
@@ -20,7 +18,7 @@ def main() -> None:
         report.main()
     if "nist" in args.tasks:
         command = [sys.executable, "-m", "benchmarks.nist", "--data", args.data]
-        subprocess.run(command, env=os.environ | ENVIRONMENT, check=True)
+        subprocess.run(command, check=True)
 
 
 if __name__ == "__main__":

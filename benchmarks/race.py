@@ -14,11 +14,11 @@ from benchmarks.worker import Worker
 CURVES = Path(__file__).with_name("curves")
 
 
-def checkpoints(seconds: float) -> list[float]:
-    """Return the ends of the slices as fractions of the time: about a second, shorter at first."""
-    slices = max(4, round(seconds))
-    early = (0, 0.25, 0.5, 0.75, 1, 1.5, 2, 2.5)
-    return [end / slices for end in (*early, *range(3, slices + 1))]
+def checkpoints(seconds: float, slice_seconds: float) -> list[float]:
+    """Return the ends of the slices as fractions of the time. Short slices are shorter at first."""
+    slices = max(4, round(seconds / slice_seconds))
+    early = (0.25, 0.5, 0.75, 1.5, 2.5) if slice_seconds <= 1 else ()
+    return [end / slices for end in sorted((*early, *range(slices + 1)))]
 
 
 def race(task: str, names: list[str], seeds: int, data: Path, kfac_python: Path | None) -> None:
@@ -34,7 +34,7 @@ def race(task: str, names: list[str], seeds: int, data: Path, kfac_python: Path 
                 results[name]["curves"].append([])
             # A contestant with a longer budget takes longer slices, and so spans the same period.
             seconds = results[names[0]]["budget"] / CONTESTANTS[names[0]].time_factor
-            for progress in checkpoints(seconds):
+            for progress in checkpoints(seconds, facts["slice_seconds"]):
                 for name, worker in workers.items():
                     results[name]["curves"][seed].append(worker.advance(progress))
             for name in names:

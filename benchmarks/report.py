@@ -8,6 +8,7 @@ from statistics import median
 from typing import Any
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.figure import Figure
 
 from benchmarks import settings
@@ -16,7 +17,7 @@ from benchmarks.curve import score_at, time_to
 from benchmarks.race import CURVES
 
 RESULTS = Path(__file__).with_name("results")
-OURS = ("hessian_free", "hessian_free_decay")
+OURS = ("kronecker_descent", "hessian_free", "hessian_free_decay")
 
 Race = dict[str, Any]  # what `race.race` stores for one task
 Entry = dict[str, Any]  # one contestant's part of it
@@ -95,7 +96,7 @@ def _plot(task: str, race: Race) -> Figure:
         ranges = {}
         for name, entry in race["contestants"].items():
             values = np.array([_scores(entry, score, time) for time in seconds])
-            colour = f"C{list(CONTESTANTS).index(name)}"
+            colour = colormaps["tab20"](list(CONTESTANTS).index(name) * 2 % 19)
             axes.plot(seconds, np.median(values, axis=1), color=colour, label=name)
             ranges[colour] = values.min(axis=1), values.max(axis=1)
         # The medians set the limits, or one seed that diverges would flatten every curve.

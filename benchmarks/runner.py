@@ -35,7 +35,12 @@ class Runner:
         self.stepper, compile_seconds = self._compile(options)
         self.carry = jax.block_until_ready(self.stepper.init(self.task.init(seed), self.source))
         self.seconds, self.steps = 0.0, 0
-        return {"budget": self.budget, "compile_seconds": compile_seconds, "jax": jax.__version__}
+        return {
+            "budget": self.budget,
+            "slice_seconds": self.task.slice_seconds,
+            "compile_seconds": compile_seconds,
+            "jax": jax.__version__,
+        }
 
     def advance(self, progress: float) -> Point:
         """Step until this fraction of the budget is spent, then score off the clock."""

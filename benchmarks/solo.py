@@ -33,7 +33,7 @@ def main() -> None:
         print(
             f"{settings.describe(chosen)}; compiled in {facts['compile_seconds']:.1f} s", flush=True
         )
-        for progress in checkpoints(facts["budget"]):
+        for progress in checkpoints(facts["budget"], facts["slice_seconds"]):
             point = worker.advance(progress)
             print("  ".join(f"{name} {value:<9.5g}" for name, value in point.items()), flush=True)
 

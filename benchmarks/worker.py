@@ -10,14 +10,6 @@ from typing import Any, Self
 from benchmarks.runner import Point, Runner
 from benchmarks.settings import Settings
 
-ENVIRONMENT = {
-    # LAPACK's own threads would compete with XLA's for the same cores.
-    "OPENBLAS_NUM_THREADS": "1",
-    # glibc would return a step's temporaries of over 32 MiB to the system, and fault them in again.
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": "2000000000",
-}
-
 
 class Worker:
     """Has the methods of `Runner`. Between two calls the process sleeps."""
@@ -30,7 +22,6 @@ class Worker:
         self._process = subprocess.Popen(
             [python.absolute(), "-m", "benchmarks.worker", task, contestant, data.absolute()],
             cwd=Path(__file__).parents[1],
-            env=os.environ | ENVIRONMENT,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

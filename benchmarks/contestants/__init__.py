@@ -40,11 +40,15 @@ class Contestant(NamedTuple):
 
 
 CONTESTANTS = {
+    "kronecker_descent": Contestant("ours", "kronecker_descent", decay),
     "hessian_free": Contestant("ours", "hessian_free"),
     "hessian_free_decay": Contestant("ours", "hessian_free_decay", decay),
     "martens": Contestant("ours", "martens", time_factor=4),
     "adam": Contestant("optax_peers", "adam", warm_up_and_decay),
     "muon": Contestant("optax_peers", "muon", warm_up_and_decay),
+    "soap": Contestant("soap_peer", "soap", warm_up_and_decay),
+    "adamw": Contestant("optax_peers", "adamw", warm_up_and_decay),
+    "psgd": Contestant("optax_peers", "psgd", warm_up_and_decay),
     "lbfgs": Contestant("optax_peers", "lbfgs"),
     "kfac": Contestant("kfac_peer", "kfac"),
     "somax_sgn": Contestant("somax_peers", "sgn", warm_up_and_decay),

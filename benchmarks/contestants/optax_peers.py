@@ -1,18 +1,31 @@
-"""Adam, Muon and L-BFGS from optax."""
-
-from collections.abc import Callable
+"""Adam, AdamW, Muon and L-BFGS from optax."""
 
 import jax
 import optax
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from benchmarks.contestants.stepper import Stepper, jitted
+from benchmarks.contestants.stepper import Stepper, first_order, jitted
 from benchmarks.tasks.task import PyTree, Task
 
 
 def adam(task: Task, batch_size: int | None = None) -> Stepper:
-    return _first_order(task, batch_size, optax.adam)
+    return first_order(task, batch_size, optax.adam)
+
+
+def adamw(task: Task, batch_size: int) -> Stepper:
+    """AdamW with PyTorch's default decay."""
+    return first_order(task, batch_size, lambda rate: optax.adamw(rate, weight_decay=0.01))
+
+
+def psgd(task, batch_size):
+    import optax._src
+    import optax.transforms._clipping as c
+
+    optax._src.clipping = c
+    from psgd_jax.kron import kron
+
+    return first_order(task, batch_size, kron)
 
 
 def muon(task: Task, batch_size: int, adam_fraction: float = 1.0) -> Stepper:
@@ -23,7 +36,7 @@ def muon(task: Task, batch_size: int, adam_fraction: float = 1.0) -> Stepper:
             rate, adam_learning_rate=adam_fraction * rate, muon_weight_dimension_numbers=_muon_axes
         )
 
-    return _first_order(task, batch_size, at_rate)
+    return first_order(task, batch_size, at_rate)
 
 
 def lbfgs(task: Task, memory: int) -> Stepper:
@@ -52,13 +65,3 @@ def _muon_axes(params: PyTree) -> PyTree:
         return optax.contrib.MuonDimensionNumbers(tuple(range(leaf.ndim - 1)), leaf.ndim - 1)
 
     return jax.tree.map_with_path(axes, params)
-
-
-def _first_order(
-    task: Task, batch_size: int | None, at_rate: Callable[..., optax.GradientTransformation]
-) -> Stepper:
-    def update(params: PyTree, state: PyTree, batch: PyTree, rate: Array) -> tuple[PyTree, PyTree]:
-        updates, state = at_rate(rate).update(jax.grad(task.loss)(params, batch), state, params)
-        return optax.apply_updates(params, updates), state
-
-    return jitted(task, batch_size, at_rate(1.0).init, update)

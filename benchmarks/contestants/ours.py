@@ -5,8 +5,12 @@ import optax
 from jax import Array
 
 import optimizers
-from benchmarks.contestants.stepper import Stepper, jitted
+from benchmarks.contestants.stepper import Stepper, first_order, jitted
 from benchmarks.tasks.task import PyTree, Task
+
+
+def kronecker_descent(task: Task, batch_size: int) -> Stepper:
+    return first_order(task, batch_size, optimizers.kronecker_descent)
 
 
 def hessian_free(task: Task, batch_size: int | None = None) -> Stepper:

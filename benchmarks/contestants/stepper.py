@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 
 from benchmarks.tasks.task import PyTree, Source, Task
@@ -69,3 +70,15 @@ def jitted(
     if task.convolutional:
         return Stepper(first_carry, one_by_one(jax.jit(step, donate_argnums=0)), compile_steps=2)
     return Stepper(first_carry, jax.jit(loop, donate_argnums=0))
+
+
+def first_order(
+    task: Task, batch_size: int | None, at_rate: Callable[..., optax.GradientTransformation]
+) -> Stepper:
+    """Adapt an optax transformation of gradients, which `at_rate` builds for a learning rate."""
+
+    def update(params: PyTree, state: PyTree, batch: PyTree, rate: Array) -> tuple[PyTree, PyTree]:
+        updates, state = at_rate(rate).update(jax.grad(task.loss)(params, batch), state, params)
+        return optax.apply_updates(params, updates), state
+
+    return jitted(task, batch_size, at_rate(1.0).init, update)

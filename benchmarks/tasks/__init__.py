@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks.tasks import autoencoder, classifier, pde, transformer
+from benchmarks.tasks import autoencoder, classifier, fine_tuning, pde, transformer
 from benchmarks.tasks.task import Task
 
 # Each builder takes the folder that holds mnist.npz. The PDE builders switch JAX to float64.
@@ -11,6 +11,7 @@ TASKS: dict[str, Callable[[Path], Task]] = {
     "autoencoder": autoencoder.build,
     "classifier": classifier.build,
     "transformer": transformer.build,
+    "fine_tuning": fine_tuning.build,
     "poisson_small": lambda _: pde.poisson(widths=(2, 64, 1), seconds=10),
     "poisson": lambda _: pde.poisson(widths=(2, 64, 64, 1), seconds=20),
     "reaction": lambda _: pde.reaction(widths=(2, 48, 48, 1), seconds=15),

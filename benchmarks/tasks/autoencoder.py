@@ -13,7 +13,7 @@ from benchmarks.tasks.task import Task
 
 WIDTHS = (784, 256, 128, 64, 16, 64, 128, 256, 784)
 LINEAR_LAYERS = (3, 7)  # the code and the output
-NUM_IMAGES = 10_000
+NUM_IMAGES, NUM_HELD_OUT = 10_000, 2_000
 
 
 def forward_fn(params: list[Layer], batch: dict[str, Array]) -> Array:
@@ -37,13 +37,17 @@ def _squared_error(params: list[Layer], batch: dict[str, Array]) -> Array:
 
 def build(folder: Path) -> Task:
     data = {"x": mnist.load(folder, "train")["x"][:NUM_IMAGES].reshape(NUM_IMAGES, -1)}
+    held_out = {"x": mnist.load(folder, "test")["x"][:NUM_HELD_OUT].reshape(NUM_HELD_OUT, -1)}
     return Task(
         seconds=30,
         init=partial(init_mlp, WIDTHS),
         forward_fn=forward_fn,
         loss_fn=loss_fn,
         loss_kind="sigmoid",
-        scores=lambda params: {"error": float(_squared_error(params, data))},
+        scores=lambda params: {
+            "error": float(_squared_error(params, data)),
+            "held-out error": float(_squared_error(params, held_out)),
+        },
         data=data,
         num_examples=NUM_IMAGES,
     )

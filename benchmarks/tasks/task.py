@@ -28,6 +28,7 @@ class Task:
 
     Attributes:
         seconds: The time budget, without compilation and scoring.
+        slice_seconds: About how long a contestant runs before it is scored, and the next one runs.
         init: Maps a seed to parameters.
         forward_fn: Maps parameters and a batch to outputs.
         loss_fn: Maps outputs and a batch to a scalar, convex in the outputs.
@@ -46,6 +47,7 @@ class Task:
     loss_kind: Literal["sigmoid", "softmax", "squares"]
     scores: Callable[[PyTree], dict[str, float]]
     data: PyTree
+    slice_seconds: float = 1
     num_examples: int = 0
     convolutional: bool = False
     gather: Callable[[PyTree, Array], PyTree] = lambda data, rows: jax.tree.map(

@@ -77,11 +77,11 @@ def _encode(paragraphs: list[str]) -> Array:
     return jnp.asarray(np.frombuffer(text, np.uint8) - ord(" "), jnp.int32)
 
 
-def _texts() -> tuple[Array, Array]:
+def paragraphs() -> tuple[list[str], list[str]]:
     """Hold out every tenth paragraph. The topics overlap, so repeated ones are dropped first."""
     pieces = (piece for name in sorted(topics) for piece in topics[name].split("\n\n"))
-    paragraphs = list(dict.fromkeys(" ".join(piece.split()) for piece in pieces))
-    return _encode([p for i, p in enumerate(paragraphs) if i % 10]), _encode(paragraphs[::10])
+    distinct = list(dict.fromkeys(" ".join(piece.split()) for piece in pieces))
+    return [piece for index, piece in enumerate(distinct) if index % 10], distinct[::10]
 
 
 def _windows(text: Array, starts: Array) -> dict[str, Array]:
@@ -96,7 +96,7 @@ def _mean_loss(params: PyTree, text: Array) -> Array:
 
 
 def build(_: Path) -> Task:
-    train, held_out = _texts()
+    train, held_out = map(_encode, paragraphs())
     return Task(
         seconds=15,
         init=init,
