@@ -1,4 +1,4 @@
-"""Hessian-free optimization as optax transformations."""
+"""Second-order optimizers as optax transformations."""
 
 from optimizers._curvatures import (
     Curvature,
@@ -8,16 +8,22 @@ from optimizers._curvatures import (
     Hessian,
     SampledFisher,
 )
-from optimizers._damping import DampingRule, LevenbergMarquardt, NoiseAware
+from optimizers._damping.levenberg_marquardt import LevenbergMarquardt
+from optimizers._damping.noise_aware import NoiseAware
+from optimizers._damping.protocol import DampingRule
+from optimizers._damping.review import Review
+from optimizers._fit.minimize import FitResult, minimize
 from optimizers._hessian_free import hessian_free, martens_hessian_free
-from optimizers._line_search import Armijo
-from optimizers._minimize import FitResult, minimize
-from optimizers._model import LocalModel, Proposal
-from optimizers._review import Review
+from optimizers._kronecker_descent import kronecker_descent
+from optimizers._migration import migrate_state
+from optimizers._model import LocalModel
+from optimizers._search.armijo import Armijo
+from optimizers._search.protocol import LineSearch, SearchResult
 from optimizers._state import HessianFreeInfo, HessianFreeState
-from optimizers._steps import Backtracking, StepRule, cg_backtracking
+from optimizers._steps.backtracking import Backtracking, cg_backtracking
+from optimizers._steps.protocol import Proposal, StepRule
+from optimizers._steps.subspace import Subspace
 from optimizers._structural import StructuralDamping
-from optimizers._subspace import Subspace
 
 __all__ = [
     "Armijo",
@@ -32,16 +38,20 @@ __all__ = [
     "HessianFreeInfo",
     "HessianFreeState",
     "LevenbergMarquardt",
+    "LineSearch",
     "LocalModel",
     "NoiseAware",
     "Proposal",
     "Review",
     "SampledFisher",
+    "SearchResult",
     "StepRule",
     "StructuralDamping",
     "Subspace",
     "cg_backtracking",
     "hessian_free",
+    "kronecker_descent",
     "martens_hessian_free",
+    "migrate_state",
     "minimize",
 ]

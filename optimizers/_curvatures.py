@@ -7,9 +7,7 @@ from typing import Any, Protocol
 from jax import Array
 
 import curvature
-from curvature._core.problem import Problem, anchored
-from curvature._core.trees import PyTree
-from curvature._operators.matrices import HessianOperator
+from curvature.extend import HessianOperator, Problem, PyTree, anchored
 from curvature.likelihoods import Likelihood
 
 Function = Callable[..., Any]

@@ -4,18 +4,24 @@ import optax
 from jax.typing import ArrayLike
 
 from curvature import RelativeProgress, StoppingRule
-from curvature._core.problem import Reduction, check_reduction
-from curvature._core.split import AxisName
-from curvature._core.trees import PyTree
-from curvature._core.validation import check_nonnegative
+from curvature.extend import AxisName, PyTree, Reduction, check_reduction, validation, without_aux
 from curvature.preconditioners import Automatic, Preconditioner, SquaredGradients
-from optimizers._algorithm import Algorithm
+from optimizers import _hyperparameters as hyperparameters
 from optimizers._curvatures import Curvature, Function, GaussNewton
-from optimizers._damping import AnyDampingRule, LevenbergMarquardt, NoiseAware
-from optimizers._line_search import Armijo, NoSearch
+from optimizers._damping.first import OVER_CURVATURE, FirstDamping
+from optimizers._damping.levenberg_marquardt import LevenbergMarquardt
+from optimizers._damping.noise_aware import NoiseAware
+from optimizers._damping.protocol import AnyDampingRule
+from optimizers._methods import Descend, Solve
 from optimizers._objective import Objective
-from optimizers._steps import Backtracking, LastIterate, StepRule
-from optimizers._subspace import Subspace
+from optimizers._regime import may_descend
+from optimizers._search.armijo import Armijo
+from optimizers._search.protocol import LineSearch, NoSearch
+from optimizers._steps.backtracking import Backtracking
+from optimizers._steps.last_iterate import LastIterate
+from optimizers._steps.protocol import StepRule
+from optimizers._steps.subspace import Subspace
+from optimizers._update import Algorithm
 
 
 def hessian_free(
@@ -30,19 +36,21 @@ def hessian_free(
     preconditioner: Preconditioner | None = Automatic(),
     stopping_rule: StoppingRule | None = None,
     step_rule: StepRule | None = Subspace(),
-    line_search: Armijo | None = Armijo(),
+    line_search: LineSearch | None = Armijo(),
     damping_rule: AnyDampingRule = NoiseAware(),
     reduction: Reduction = "mean",
     microbatch_size: int | None = None,
     axis_name: AxisName = None,
+    has_aux: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """Return a Hessian-free optimizer whose defaults need no tuning.
 
-    Each step approximately minimizes gᵀs + ½sᵀ(G + λI)s, where G is the curvature on the batch and
-    g the gradient or, once noise dominates a large problem, an average of gradients. A step of a
-    large problem then costs about two gradients. With the default line search, the update never
-    raises the objective on its own batch beyond rounding. NaN or ∞ in the loss, the gradient or a
-    product gives a zero update, and never enters the state but for `info`.
+    A step approximately minimizes gᵀs + ½sᵀ(G + λI)s, where g is the gradient and G the curvature
+    on the batch. On a stream of mini-batches of a large model, where products do not repay their
+    time, it is the step of `kronecker_descent`, and costs a gradient and a forward pass. With the
+    default line search, the update never raises the objective on its own batch beyond rounding. NaN
+    or ∞ in the loss, the gradient or a product gives a zero update, and never enters the state but
+    for `info`.
 
     >>> import jax.numpy as jnp
     >>> import optimizers
@@ -58,10 +66,15 @@ def hessian_free(
 
     Call it as `update(grads, state, params, batch=batch)`. `grads` is the gradient of the loss on
     the whole batch, reduced across devices and without weight decay; for complex parameters, the
-    conjugate of what `jax.grad` returns. With `None` the optimizer takes the gradient from its own
-    pass, which is cheaper. `update` also takes `context`; `curvature_batch`, which replaces
-    `batch` in the products alone; and `value_fn(params)`, an objective that replaces the loss.
-    Its values are averaged over `axis_name`, so a summed objective needs a `psum` inside it.
+    conjugate of what `jax.grad` returns. It saves the optimizer its backward pass; with `None` the
+    optimizer makes that pass. `update` also takes these keywords:
+
+    - `context`, which goes to `forward_fn`.
+    - `same_batch`: True if the objective is the last step's, False if it is a new sample. None
+      infers it.
+    - `curvature_batch`, which replaces `batch` in the products alone.
+    - `value_fn(params)`, an objective that replaces the loss, and gets any other keywords that it
+      names. Its values are averaged over `axis_name`, so a summed one needs a `psum` inside it.
 
     Args:
         forward_fn: `(params, batch) -> outputs`, any pytree.
@@ -75,25 +88,28 @@ def hessian_free(
         preconditioner: See `curvature.preconditioners`. None runs plain CG.
         stopping_rule: When CG stops. None spends the budget that the preconditioner asks for.
         step_rule: How the step is chosen. None takes the last iterate of CG, started at zero.
-        line_search: An `Armijo`. None takes every finite step, even uphill.
+        line_search: A `LineSearch`. None takes every finite step, even uphill.
         damping_rule: A `DampingRule`, or a function `(damping, reduction_ratio) -> damping`. None
             keeps λ fixed.
         reduction: Whether a scalar loss is a "mean" or a "sum" over examples.
         microbatch_size: The most examples that the model sees at once.
         axis_name: The `pmap` or `shard_map` axis over which the batch is split.
+        has_aux: Whether `loss_fn` returns `(loss, aux)`. The optimizer ignores `aux`.
     """
-    check_nonnegative("weight_decay", weight_decay)
+    hyperparameters.check(learning_rate, weight_decay, weight_decay_mask)
+    if init_damping is not None:
+        validation.check_nonnegative("init_damping", init_damping)
     check_reduction(reduction)
     _check_part("curvature", curvature, "operator", GaussNewton)
     _check_part("preconditioner", preconditioner, "inverse", Automatic)
     _check_part("stopping_rule", stopping_rule, "update", RelativeProgress)
     _check_part("step_rule", step_rule, "propose", Subspace)
-    _check_part("line_search", line_search, "_search", Armijo)
+    _check_part("line_search", line_search, "search", Armijo)
     if isinstance(damping_rule, type) or not callable(damping_rule):
         _check_part("damping_rule", damping_rule, "update", NoiseAware)
     objective = Objective(
         forward_fn=forward_fn,
-        loss_fn=loss_fn,
+        loss_fn=without_aux(loss_fn) if has_aux else loss_fn,
         curvature=curvature,
         weight_decay=weight_decay,
         weight_decay_mask=weight_decay_mask,
@@ -101,13 +117,19 @@ def hessian_free(
             reduction=reduction, microbatch_size=microbatch_size, axis_name=axis_name
         ),
     )
+    adapts_quickly = damping_rule == NoiseAware()
+    # Other rules may be slow to lower λ, and so start lower.
+    fraction = OVER_CURVATURE if adapts_quickly else OVER_CURVATURE / 10
+    first_damping = FirstDamping(is_given=init_damping is not None, fraction=fraction)
+    # Descent has no use for these parts, so whoever names one gets a solve on every batch.
+    is_usual = (curvature, step_rule, stopping_rule) == (GaussNewton(), Subspace(), None)
+    descends = is_usual and adapts_quickly and may_descend(preconditioner)
     algorithm = Algorithm(
         objective=objective,
         learning_rate=learning_rate,
         init_damping=init_damping,
-        preconditioner=preconditioner,
-        stopping_rule=stopping_rule,
-        step_rule=step_rule or LastIterate(),
+        solve=Solve(preconditioner, stopping_rule, step_rule or LastIterate(), first_damping),
+        descend=Descend(first_damping) if descends else None,
         line_search=line_search or NoSearch(),
         damping_rule=damping_rule,
     )
@@ -126,11 +148,12 @@ def martens_hessian_free(
     preconditioner: Preconditioner | None = SquaredGradients(),
     stopping_rule: StoppingRule | None = RelativeProgress(),
     step_rule: StepRule | None = Backtracking(),
-    line_search: Armijo | None = Armijo(shrink=0.8, max_tries=60, corrections=0),
+    line_search: LineSearch | None = Armijo(shrink=0.8, max_tries=60, corrections=0),
     damping_rule: AnyDampingRule = LevenbergMarquardt(),
     reduction: Reduction = "mean",
     microbatch_size: int | None = None,
     axis_name: AxisName = None,
+    has_aux: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """Return the optimizer of Martens (2010), "Deep learning via Hessian-free optimization".
 
@@ -154,6 +177,7 @@ def martens_hessian_free(
         reduction=reduction,
         microbatch_size=microbatch_size,
         axis_name=axis_name,
+        has_aux=has_aux,
     )
 
 
@@ -162,6 +186,6 @@ def _check_part(name: str, part: object, method: str, example: type) -> None:
         return
     if isinstance(part, type) or not hasattr(part, method):
         raise TypeError(
-            f"{name} is {part!r}. Pass an instance, such as {example.__name__}()"
-            + ("." if method.startswith("_") else f", with the method {method}.")
+            f"{name} is {part!r}. Pass an instance, such as {example.__name__}(), with the method "
+            f"{method}."
         )

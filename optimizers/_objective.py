@@ -2,21 +2,32 @@
 
 import dataclasses
 import functools
+import inspect
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from curvature._core import trees
-from curvature._core.expansion import Expansion
-from curvature._core.problem import Problem, anchored
-from curvature._core.split import example_counts
-from curvature._core.trees import PyTree
-from curvature._core.validation import checked_like
+from curvature.extend import (
+    Expansion,
+    Part,
+    Problem,
+    PyTree,
+    anchored,
+    example_counts,
+    expansion_of,
+    shifted_by_leaf,
+    trees,
+    validation,
+)
 from optimizers._curvatures import Curvature, Function, GaussNewton, Hessian
+from optimizers._hyperparameters import decay_per_leaf, decays
 from optimizers._model import LocalModel, length
-from optimizers._state import LastStep
+
+# How many rounding units the objective and the parameters are each allowed.
+_ROUNDING_UNITS = 8
+_OWN_KEYWORDS = "batch", "context", "curvature_batch"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,18 +42,10 @@ class Objective:
     split_options: dict[str, Any]
 
     def local_model(
-        self,
-        params: PyTree,
-        grads: PyTree,
-        last: LastStep,
-        key: Array,
-        *,
-        batch: PyTree,
-        context: Any,
-        curvature_batch: PyTree,
-        value_fn: Function | None,
+        self, params: PyTree, grads: PyTree, key: Array, keywords: dict[str, Any]
     ) -> LocalModel:
-        """Return the undamped model about `params`."""
+        """Return the undamped model about `params`, given the keywords of `update`."""
+        batch, context, curvature_batch = map(keywords.get, _OWN_KEYWORDS)
         working = trees.to_real(params)
         options = {**self.split_options, "context": context}
         forward_fn = _on_working_form(self.forward_fn, params)
@@ -56,22 +59,22 @@ class Objective:
             **options,
         )
         expansion = None
-        if value_fn is not None:
-            judged = _on_working_form(value_fn, params)
+        if keywords.get("value_fn") is not None:
+            judged = _on_working_form(_with_keywords(keywords["value_fn"], keywords), params)
             problem = Problem(
                 judged, lambda value, *_: value, working, axis_name=options["axis_name"]
             )
         elif isinstance(self.curvature, GaussNewton) and curvature_batch is None:
-            expansion = operator._expansion()
+            expansion = expansion_of(operator)
             problem = expansion.problem
         else:
             if batch is None and curvature_batch is not None:
                 raise ValueError("curvature_batch needs batch or value_fn, to judge the step on.")
-            loss = anchored(self.loss_fn, context)
-            problem = Problem(forward_fn, loss, working, batch=batch, **options)
+            loss_fn = anchored(self.loss_fn, context)
+            problem = Problem(forward_fn, loss_fn, working, batch=batch, **options)
 
         if jax.tree.leaves(grads):
-            gradient = trees.to_real(checked_like("grads", grads, params))
+            gradient = trees.to_real(validation.checked_like("grads", grads, params))
             value = problem.value(working) if expansion is None else expansion.value
         else:
             value, gradient = (expansion or Expansion(problem)).value_and_gradient()
@@ -86,34 +89,41 @@ class Objective:
         def rounding_cost(step: PyTree) -> Array:
             if all(leaf.dtype == trees.widened_dtype(leaf) for leaf in jax.tree.leaves(params)):
                 return jnp.zeros((), dtype)
-            return trees.dot(gradient, trees.subtract(trees.subtract(after(step), working), step))
+            lost = trees.subtract(trees.subtract(after(step), working), step)
+            return trees.dot(loss_gradient, lost)
 
-        model = LocalModel(
+        def loss_at(step: PyTree) -> Array:
+            return problem.value(after(step)).astype(dtype)
+
+        loss, loss_gradient, value_at = value, gradient, loss_at
+        if decays(self.weight_decay):
+            decay = decay_per_leaf(self.weight_decay, self.weight_decay_mask, params)
+
+            def penalty(point: PyTree) -> Array:
+                return trees.dot(point, jax.tree.map(trees.scale, decay, point)) / 2
+
+            def value_at(step: PyTree) -> Array:
+                return loss_at(step) + penalty(after(step))
+
+            value += penalty(working)
+            gradient = trees.add(gradient, jax.tree.map(trees.scale, decay, working))
+            operator = shifted_by_leaf(operator, decay)
+
+        at_stake = jnp.abs(value) + length(jax.tree.map(jnp.multiply, gradient, working))
+        return LocalModel(
             params=working,
             value=value,
             gradient=gradient,
             operator=operator,
             damping=jnp.zeros((), dtype),
             inverse=None,
-            value_at=lambda step: problem.value(after(step)).astype(dtype),
-            _loss=value,
-            _loss_gradient_norm=length(gradient),
-            _last=last,
+            value_at=value_at,
+            _like=params,
+            _loss=loss,
+            _loss_gradient_norm=length(loss_gradient),
+            _rounding=_ROUNDING_UNITS * trees.epsilon(working) * at_stake,
             _rounding_cost=rounding_cost,
-        )
-        decay = self._decay_per_leaf(params)
-        if isinstance(self.weight_decay, int | float) and self.weight_decay == 0:
-            return model
-
-        def penalty(point: PyTree) -> Array:
-            return trees.dot(point, jax.tree.map(trees.scale, decay, point)) / 2
-
-        return dataclasses.replace(
-            model,
-            value=value + penalty(working),
-            gradient=trees.add(gradient, jax.tree.map(trees.scale, decay, working)),
-            operator=operator._shifted(decay),
-            value_at=lambda step: model.value_at(step) + penalty(after(step)),
+            _checksum=lambda: problem.split.sum(_checksum),
         )
 
     def _loss_for_curvature(self, batch: PyTree, curvature_batch: PyTree) -> Function:
@@ -133,23 +143,6 @@ class Objective:
 
         return functools.update_wrapper(scaled, self.loss_fn, assigned=(), updated=())
 
-    def _decay_per_leaf(self, params: PyTree) -> PyTree:
-        mask = True if self.weight_decay_mask is None else self.weight_decay_mask
-        # An Equinox module of booleans is callable, but it is a mask already.
-        if callable(mask) and jax.tree_util.all_leaves([mask]):
-            mask = mask(params)
-        try:
-            flags = jax.tree.broadcast(mask, params)
-        except ValueError as error:
-            raise ValueError(
-                "weight_decay_mask does not match params. Pass a pytree of booleans with the "
-                "structure of params (or a prefix of it), or a function that returns one."
-            ) from error
-        if any(jnp.ndim(flag) for flag in jax.tree.leaves(flags)):
-            raise ValueError("weight_decay_mask holds an array. Give one boolean for each leaf.")
-        decay = jnp.asarray(self.weight_decay, trees.scalar_dtype(params))
-        return jax.tree.map(lambda flag: jnp.where(flag, decay, 0), flags)
-
 
 def as_update(step: PyTree, params: PyTree) -> PyTree:
     """Return a step in working form in the dtypes of the parameters."""
@@ -162,3 +155,21 @@ def _on_working_form(fn: Function, params: PyTree) -> Function:
 
     # Errors about a missing batch are worked out from the signature.
     return functools.update_wrapper(converted, fn, assigned=(), updated=())
+
+
+def _with_keywords(value_fn: Function, keywords: dict[str, Any]) -> Function:
+    """Pass on the keywords of `update` that `value_fn` names, as optax's line searches do."""
+    _, *named = inspect.signature(value_fn).parameters.values()
+    # A default for `batch` is how one binds another batch than the curvature's.
+    wanted = (p.name for p in named if p.name not in _OWN_KEYWORDS or p.default is p.empty)
+    return functools.partial(value_fn, **{n: keywords[n] for n in wanted if n in keywords})
+
+
+def _checksum(part: Part) -> Array:
+    """Return the sum of the bits of a batch's numbers, which their order does not change."""
+    leaves = [leaf for leaf in jax.tree.leaves(part.batch) if validation.is_array(leaf)]
+    numbers = [x for x in leaves if jnp.issubdtype(x.dtype, jnp.number) or x.dtype == bool]
+    # Without the barrier, XLA would slowly sum a batch that is a constant while it compiles.
+    real = (jnp.real(x).astype(jnp.float32) for x in lax.optimization_barrier(numbers))
+    bits = (lax.bitcast_convert_type(x, jnp.int32).sum(dtype=jnp.int32) for x in real)
+    return sum(bits, jnp.int32(0))

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from jax import Array
 
-from curvature._core.trees import PyTree
+from curvature.extend import PyTree
+from optimizers._regime import Regime
 
 
 class HessianFreeInfo(NamedTuple):
@@ -14,7 +15,8 @@ class HessianFreeInfo(NamedTuple):
         loss: The loss before the step, without weight decay.
         accepted: False if the update was zero because of NaN, ∞ or a failed line search.
         reduction_ratio: Actual over predicted decrease, for the first length that was tried. It is
-            0 after NaN or ∞, and 1 for a step too short to measure.
+            0 after NaN or ∞, and 1 for a step too short to measure. A step that made no product
+            predicts by its slope alone.
         cg_iterations: The number of CG iterations.
         cg_status: A `curvature.Status`. `NON_FINITE` also marks a bad loss or gradient.
         gradient_norm: The norm of the gradient, without weight decay.
@@ -30,19 +32,7 @@ class HessianFreeInfo(NamedTuple):
     step_norm: Array
 
 
-class Pace(NamedTuple):
-    """What sets the length of an averaged step.
-
-    Attributes:
-        stiffness: The curvature along the steps, over what the preconditioner expects there.
-        movement: The length that the steps ask for, over the longest that noise allows.
-    """
-
-    stiffness: Array
-    movement: Array
-
-
-class LastStep(NamedTuple):
+class Memory(NamedTuple):
     """What the next step needs to know of the last one.
 
     Attributes:
@@ -50,20 +40,16 @@ class LastStep(NamedTuple):
         rate: The fraction of the proposed step that was taken.
         predicted_decrease: What the quadratic model promised for the whole proposed step.
         was_exact: Whether the preconditioner was the damped matrix itself.
-        objective: The objective on the last batch, after the step.
-        changed_batches: About how many steps in a row have had a new batch.
-        noisy_steps: About how many steps noise has dominated; 0 on a repeated batch.
-        pace: Running means, kept while the budget is one CG iteration.
+        regime: The evidence on whether the batch changes.
+        descent: The state of Kronecker descent, or None if the parts rule it out.
     """
 
     memory: PyTree
     rate: Array
     predicted_decrease: Array
     was_exact: Array
-    objective: Array
-    changed_batches: Array
-    noisy_steps: Array
-    pace: Pace
+    regime: Regime
+    descent: PyTree
 
 
 class HessianFreeState(NamedTuple):
@@ -79,6 +65,24 @@ class HessianFreeState(NamedTuple):
 
     count: Array  # type: ignore[assignment]  # optax's name for it hides tuple.count
     damping: Array
-    last_step: LastStep
+    last_step: Memory
     preconditioner_state: PyTree
     info: HessianFreeInfo
+
+
+class LastStep(NamedTuple):
+    """What format 1 had in place of `Memory`. Its pickles look for it, and for `Pace`, here."""
+
+    memory: PyTree
+    rate: Array
+    predicted_decrease: Array
+    was_exact: Array
+    objective: Array
+    changed_batches: Array
+    noisy_steps: Array
+    pace: "Pace"
+
+
+class Pace(NamedTuple):
+    stiffness: Array
+    movement: Array

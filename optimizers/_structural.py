@@ -9,15 +9,22 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from curvature._core import trees
-from curvature._core.expansion import ExpandedPart, Expansion
-from curvature._core.linearize import LinearMap, linearize
-from curvature._core.problem import Outputs, Problem, anchored
-from curvature._core.split import Part
-from curvature._core.trees import PyTree
-from curvature._core.validation import check_nonnegative, is_inexact
-from curvature._operators.matrices import GaussNewtonOperator, _on_user_form
-from curvature._operators.operator import Operator
+from curvature import Operator
+from curvature.extend import (
+    ExpandedPart,
+    Expansion,
+    GaussNewtonOperator,
+    LinearMap,
+    Outputs,
+    Part,
+    Problem,
+    PyTree,
+    anchored,
+    expansion_of,
+    linearize,
+    trees,
+    validation,
+)
 from optimizers._curvatures import Function, GaussNewton
 
 
@@ -49,7 +56,7 @@ class StructuralDamping(GaussNewton):
                 f"hidden_fn is {self.hidden_fn!r}. Pass a function that picks the hidden states "
                 "from what forward_fn returns, such as lambda outputs: outputs[1]."
             )
-        check_nonnegative("strength", self.strength)
+        validation.check_nonnegative("strength", self.strength)
 
     def operator(
         self, forward_fn: Function, loss_fn: Function, params: PyTree, key: Array, **options: Any
@@ -63,7 +70,7 @@ class _StructuralOperator(GaussNewtonOperator):
 
     def __init__(self, problem: Problem, part: StructuralDamping) -> None:
         super().__init__(problem)
-        self._undamped = self._held
+        self._undamped = expansion_of(self)
         self._part = part
         self._damping: ArrayLike = 0.0
 
@@ -72,8 +79,7 @@ class _StructuralOperator(GaussNewtonOperator):
         damped = super().damped(damping)
         damped._damping = jnp.add(self._damping, damping)
         factor = damped._damping * self._part.strength
-        damped._held = _Penalized(self._undamped, self._part.hidden_fn, factor)
-        damped._matvec = damped._transposed_matvec = _on_user_form(damped._held.product, self.like)
+        damped._hold(_Penalized(self._undamped, self._part.hidden_fn, factor))
         return damped
 
 
@@ -112,7 +118,7 @@ class _Penalized(Expansion):
 
 def _checked_states(states: PyTree) -> list[Array]:
     leaves = jax.tree.leaves(states)
-    if not leaves or not all(map(is_inexact, leaves)):
+    if not leaves or not all(map(validation.is_inexact, leaves)):
         raise TypeError(
             "hidden_fn must return floating-point arrays, and at least one. Let forward_fn return "
             "the hidden states beside the prediction, and pick them in hidden_fn."

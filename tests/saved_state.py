@@ -1,9 +1,8 @@
 """A small run whose state is saved and restored.
 
-    python -m tests.saved_state write               writes the fixture anew
-    python -m tests.saved_state resume NAME FOLDER  goes on from the checkpoints in FOLDER
+    python -m tests.saved_state NAME FOLDER   goes on from the checkpoints in FOLDER
 
-The fixture stands for users' checkpoints. Once a release has read it, keep it and this model as
+The fixture was saved by release 0.1.0, and stands for users' checkpoints. Keep it and this model as
 they are: if its test fails, the change to the state needs a migration.
 """
 
@@ -84,11 +83,6 @@ def advance(name, run, until):
     return run
 
 
-def write():
-    runs = {name: advance(name, start(name), SAVED_AT) for name in IN_FIXTURE}
-    FIXTURE.write_bytes(serialization.to_bytes(runs))
-
-
 def resume(name, folder):
     folder, template = Path(folder), jax.jit(compiled(name)[0])()
     with ocp.StandardCheckpointer() as checkpointer:
@@ -102,4 +96,4 @@ def resume(name, folder):
 
 
 if __name__ == "__main__":
-    {"write": write, "resume": resume}[sys.argv[1]](*sys.argv[2:])
+    resume(*sys.argv[1:])

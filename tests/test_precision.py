@@ -13,6 +13,7 @@ import pytest
 from jax.lax import Precision
 
 import curvature
+import optimizers
 from curvature import likelihoods, preconditioners
 
 KEY = jax.random.key(0)
@@ -62,6 +63,14 @@ def fishers(params):
     return total.to_dense(), total.gram([params, params])
 
 
+def stepped(optimizer):
+    def step(params):
+        grads = jax.grad(lambda params: loss(forward(params, BATCH), BATCH))(params)
+        return optimizer.update(grads, optimizer.init(params), params, batch=BATCH)
+
+    return step
+
+
 # Each is a function of the parameters. A derivative holds the program of its value too.
 PROGRAMS = {
     "fishers": fishers,
@@ -77,6 +86,14 @@ PROGRAMS = {
     "Kronecker": preconditioned(preconditioners.Kronecker()),
     "Nystrom": preconditioned(preconditioners.Nystrom(rank=4)),
     "SquaredGradients": preconditioned(preconditioners.SquaredGradients()),
+    "OutputSpace": preconditioned(preconditioners.OutputSpace()),
+    "ParameterSpace": preconditioned(preconditioners.ParameterSpace()),
+    "kronecker_descent": stepped(optimizers.kronecker_descent()),
+    "exact_step": stepped(optimizers.hessian_free(forward, loss)),
+    "kronecker_step": stepped(
+        optimizers.hessian_free(forward, loss, preconditioner=preconditioners.Kronecker())
+    ),
+    "martens_step": stepped(optimizers.martens_hessian_free(forward, loss)),
 }
 
 

@@ -93,6 +93,23 @@ def shard_count(array: Array, axis: int) -> int:
     return math.prod(sizes[name] for name in _axis_names(array)[axis])
 
 
+def mesh_axes(array: Array) -> tuple[Hashable, ...]:
+    """Return all the Explicit axes over which an array is sharded."""
+    return tuple(name for names in _axis_names(array) for name in names)
+
+
+def spread(tree: PyTree, *, like: Array) -> PyTree:
+    """Shard each leaf's first axis over the Explicit axes that shard `like`, if they divide it."""
+    names = mesh_axes(like)
+
+    def place(leaf: Array) -> Array:
+        if not names or len(leaf) % math.prod(_mesh(like).shape[name] for name in names):
+            return leaf
+        return jax.sharding.reshard(leaf, NamedSharding(_sharding(like).mesh, PartitionSpec(names)))
+
+    return jax.tree.map(place, tree)
+
+
 def auto_device_count(array: Array) -> int:
     """Return over how many devices Auto axes may shard an array, which its type does not show."""
     mesh = _mesh(array)

@@ -43,6 +43,11 @@ class GaussNewtonOperator(Operator):
         self._total = jnp.where(self._weight == 0, 0, self._held.value * self._weight)
         super().__init__(_on_user_form(self._held.product, problem.like), like=problem.like)
 
+    def _hold(self, expansion: Expansion) -> None:
+        """Take another expansion of the same problem, such as one whose H has gained a term."""
+        self._held = expansion
+        self._matvec = self._transposed_matvec = _on_user_form(expansion.product, self.like)
+
     def _unshifted_gram(self, vectors: Sequence[PyTree]) -> Array:
         return self._held.gram(trees.to_real(vectors))
 

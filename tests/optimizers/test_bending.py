@@ -7,7 +7,7 @@ import pytest
 
 import optimizers
 from curvature.preconditioners import OutputSpace, ParameterSpace
-from optimizers._anderson import extrapolate, no_secants
+from optimizers._search.anderson import extrapolate, no_secants
 from tests.oracles import assert_close, normal
 
 pytestmark = pytest.mark.usefixtures("float64")

@@ -104,6 +104,15 @@ def test_steps_that_a_huge_damping_holds_back_are_not_convergence(init_damping):
     assert_close(result.params, SOLUTION, 1e-7)
 
 
+@pytest.mark.parametrize("init_damping", [1e5, pytest.param(1e12, marks=pytest.mark.slow)])
+def test_without_a_damping_rule_the_damping_stays(init_damping):
+    optimizer = optimizers.hessian_free(
+        lambda x: x, lambda x: (x - 2) ** 2, init_damping=init_damping, damping_rule=None
+    )
+    result = optimizers.minimize(optimizer, 1.0, rtol=1e-3)
+    assert (result.status, result.state.damping) == (Status.MAX_ITERATIONS, init_damping)
+
+
 def test_refused_steps_are_not_convergence():
     result = fit(slope=-1.0)
     assert result.status != Status.CONVERGED

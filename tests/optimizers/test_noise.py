@@ -81,7 +81,7 @@ def test_a_summed_loss_takes_its_curvature_batch_as_a_sample_of_the_batch():
     np.testing.assert_allclose(updates, expected, atol=1e-4)
 
 
-def test_a_constant_in_the_loss_changes_no_averaged_step(float64):
+def test_a_constant_in_the_loss_changes_no_step_on_a_stream(float64):
     rows = np.random.default_rng(1).integers(len(INPUTS), size=(100, 32))
     batches = {"x": INPUTS[rows].astype(float), "y": TARGETS[rows].astype(float)}
 
@@ -95,7 +95,7 @@ def test_a_constant_in_the_loss_changes_no_averaged_step(float64):
     np.testing.assert_allclose(fit(10.0), fit(0.0), atol=1e-6)
 
 
-def test_averaged_steps_keep_going_on_gradients_that_were_clipped():
+def test_steps_on_a_stream_keep_going_on_gradients_that_were_clipped():
     rows = np.random.default_rng(1).integers(len(INPUTS), size=(600, 32))
     optimizer = optimizers.hessian_free(forward_fn, loss_fn, preconditioner=Kronecker())
 

@@ -146,6 +146,79 @@ def test_the_state_keeps_its_structure_shapes_and_dtypes(named_optimizer):
     assert after == before
 
 
+def first_step(optimizer, **keywords):
+    step = jax.jit(lambda p: optimizer.update(None, optimizer.init(p), p, batch=BATCH, **keywords))
+    return step(PARAMS)
+
+
+def test_a_mask_that_is_a_function_survives_inject_hyperparams_or_is_refused():
+    options = dict(
+        init_damping=0.5,
+        weight_decay=0.3,
+        weight_decay_mask=lambda params: jax.tree.map(lambda leaf: leaf.ndim > 0, params),
+    )
+
+    def injected(*static_args):
+        factory = optax.inject_hyperparams(optimizers.hessian_free, static_args=static_args)
+        return first_step(factory(FORWARD_FN, LOSS_FN, **options))[0]
+
+    expected = newton_step(START, 0.5, np.array([0, 0.3, 0.3]))
+    assert_close(injected("forward_fn", "loss_fn", "weight_decay_mask"), expected)
+    with pytest.raises(TypeError, match='Add "weight_decay_mask" to its static_args'):
+        injected("forward_fn", "loss_fn")
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [optimizers.hessian_free(FORWARD_FN, LOSS_FN), optimizers.martens_hessian_free(abs, abs)],
+)
+def test_tree_map_params_maps_what_is_shaped_like_the_parameters(optimizer):
+    state = jax.jit(optimizer.init)(PARAMS)
+    mapped = optax.tree_map_params(optimizer, lambda leaf: leaf + 7, state)
+    assert jax.tree.structure(mapped) == jax.tree.structure(state)
+    assert np.sum(flat(mapped) == 7) == len(START) == np.sum(flat(mapped) != flat(state))
+
+
+def test_value_fn_gets_the_keywords_that_it_names():
+    def value_fn(params, batch, *, offset, context=3.0):
+        return MODEL.loss(params, batch) + offset + context
+
+    optimizer = optimizers.hessian_free(FORWARD_FN, LOSS_FN, init_damping=0.5)
+    updates, state = first_step(optimizer, value_fn=value_fn, offset=10.0, context=None, other=1)
+    assert_close(updates, newton_step(START, 0.5))
+    assert_close(state.info.loss, np.mean((DESIGN @ START - BATCH["y"]) ** 2) / 2 + 13)
+
+
+def test_apply_if_finite_passes_a_given_gradient_and_the_batch_on():
+    inner = optimizers.hessian_free(FORWARD_FN, LOSS_FN, init_damping=0.5)
+    assert_close(compiled_run(optax.apply_if_finite(inner, 3), 1)[0][0], newton_step(START, 0.5))
+
+
+@pytest.mark.parametrize("weight", [None, 2.0])
+def test_has_aux_drops_the_second_result_of_the_loss(weight):
+    def loss_fn(outputs, batch):
+        loss = LOSS_FN(outputs, batch)
+        return loss if weight is None else (weight * loss, weight), {"mean": outputs.mean()}
+
+    optimizer = optimizers.hessian_free(FORWARD_FN, loss_fn, init_damping=0.5, has_aux=True)
+    assert_close(first_step(optimizer)[0], newton_step(START, 0.5))
+
+
+def test_a_line_search_of_ones_own_decides_the_step():
+    class Third:
+        def search(self, model, proposal, learning_rate):
+            step = optax.tree.scale(learning_rate / 3, proposal.step)
+            value, rate = model.value_at(step), learning_rate / 3
+            return optimizers.SearchResult(
+                step=step, fraction=1 / 3, value=value, trial_rate=rate, trial_value=value
+            )
+
+    optimizer = optimizers.hessian_free(FORWARD_FN, LOSS_FN, init_damping=0.5, line_search=Third())
+    updates, state = first_step(optimizer)
+    assert_close(updates, newton_step(START, 0.5) / 3)
+    assert_close(state.info.reduction_ratio, 1.0)
+
+
 def test_a_plain_function_serves_as_the_damping_rule():
     optimizer = optimizers.hessian_free(
         FORWARD_FN,

@@ -8,11 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from curvature import Status, StoppingRule, conjugate_gradient
-from curvature._core import trees
-from curvature._core.trees import PyTree
-from optimizers import _averaging as averaging
-from optimizers._model import LocalModel, Proposal, length
-from optimizers._state import Pace
+from curvature.extend import PyTree, trees
+from optimizers._model import LocalModel
+from optimizers._steps.protocol import Proposal
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,9 +21,7 @@ class Subspace:
     with a coefficient that needs no tuning. That costs two tangent passes. Along negative curvature
     the model has no minimum, so the curvature's absolute value is used.
 
-    A budget of one iteration needs no product, only the tangent passes. Once steps do little for
-    the next batch, the best step on one batch mostly fits its noise. The iteration is then made
-    for an average of the gradients, in place of using the last step, and costs no pass at all.
+    A budget of one iteration needs no product, only the tangent passes.
     """
 
     def propose(self, model: LocalModel, memory: PyTree, stopping_rule: StoppingRule) -> Proposal:
@@ -56,60 +52,48 @@ class Subspace:
         )
 
 
-class _Choice(NamedTuple):
-    """A step, as weights of M⁻¹g and of the last step."""
+def _iterate_once(model: LocalModel, memory: PyTree) -> Proposal:
+    uphill = model.inverse(model.gradient) if model.inverse else model.gradient
+    proposal = proposal_in_plane(best_in_plane(model, [uphill, memory]), [uphill, memory])
+    alignment = trees.dot(model.gradient, uphill)
+    # With one iteration, λ shapes the step through the preconditioner.
+    share = model.damping * trees.dot(uphill, uphill) / alignment
+    return dataclasses.replace(
+        proposal,
+        cg_status=jnp.where(alignment < 0, Status.INDEFINITE_PRECONDITIONER, proposal.cg_status),
+        _damping_share=share if model.inverse else None,
+    )
+
+
+class InPlane(NamedTuple):
+    """A step, as weights of a direction and of the last step."""
 
     weights: Array
     curvature: Array
     memory_curvature: Array
-    pace: Pace
 
 
-def _iterate_once(model: LocalModel, memory: PyTree) -> Proposal:
-    """`memory` is the average gradient once noise dominates, and otherwise the last step."""
-    gradient, average = averaging.blend(model, memory)
-    uphill = model.inverse(gradient) if model.inverse else gradient
-    vectors = [uphill, memory]
-    alignment, slope = trees.dot(gradient, uphill), trees.dot(model.gradient, uphill)
-    uphill_length, limit = length(uphill), averaging.longest_step(model)
+def best_in_plane(model: LocalModel, vectors: list[PyTree]) -> InPlane:
+    """Minimize the damped model over a direction and the last step, by two tangent passes."""
+    gram = model.operator.gram(vectors)
+    weights = _best_weights(model, jnp.stack([trees.dot(model.gradient, v) for v in vectors]), gram)
+    return InPlane(weights, _quadratic_form(gram, weights), gram[1, 1])
 
-    # The branches return only scalars: whatever else passes through is copied, and compiled twice.
-    def follow_average() -> _Choice:
-        multiple, pace = averaging.multiple_of_average(model, slope, uphill_length, limit)
-        curvature = multiple**2 * pace.stiffness * alignment
-        return _Choice(jnp.stack([-multiple, 0 * multiple]), curvature, jnp.nan * slope, pace)
 
-    def use_last_step() -> _Choice:
-        gram = model.operator.gram(vectors)
-        weights = _best_weights(model, jnp.stack([slope, trees.dot(model.gradient, memory)]), gram)
-        stiffness = jnp.where(gram[0, 0] == 0, 1, jnp.abs(gram[0, 0] / alignment))
-        step_length = _quadratic_form(trees.inner_products(vectors, vectors), weights)
-        excess = averaging.movement(jnp.sqrt(jnp.abs(step_length)), limit)
-        weights *= averaging.early_cut(model, excess)
-        return _Choice(weights, _quadratic_form(gram, weights), gram[1, 1], Pace(stiffness, excess))
-
-    is_averaged = averaging.is_on(model._last.noisy_steps)
-    weights, curvature, memory_curvature, pace = lax.cond(
-        is_averaged, follow_average, use_last_step
-    )
-    step = trees.combine(weights, vectors)
+def proposal_in_plane(choice: InPlane, vectors: list[PyTree]) -> Proposal:
+    step = trees.combine(choice.weights, vectors)
     status = jnp.select(
-        [~jnp.isfinite(alignment + curvature), alignment < 0, curvature < 0],
-        [Status.NON_FINITE, Status.INDEFINITE_PRECONDITIONER, Status.NEGATIVE_CURVATURE],
+        [~jnp.isfinite(choice.curvature), choice.curvature < 0],
+        [Status.NON_FINITE, Status.NEGATIVE_CURVATURE],
         Status.MAX_ITERATIONS,
     )
-    # With one iteration, λ shapes the step through the preconditioner.
-    share = model.damping * uphill_length**2 / alignment
     return Proposal(
         step=step,
-        curvature=curvature,
-        memory=trees.select(is_averaged, average, step),
+        curvature=choice.curvature,
+        memory=step,
         cg_iterations=jnp.int32(1),
         cg_status=status.astype(jnp.int32),
-        _memory_curvature=memory_curvature,
-        _damping_share=share if model.inverse else None,
-        _pace=pace,
-        _is_averaged=is_averaged,
+        _memory_curvature=choice.memory_curvature,
     )
 
 

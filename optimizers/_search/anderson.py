@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from curvature._core import trees
+from curvature.extend import trees
 
 
 class Secants(NamedTuple):

@@ -1,26 +1,17 @@
-"""How a step is chosen with conjugate gradient."""
+"""The best of the iterates of conjugate gradient."""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Protocol
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from curvature import CGResult, StoppingRule, conjugate_gradient
-from curvature._core import trees
-from curvature._core.trees import PyTree
-from curvature._core.validation import check_fraction, checked_like, checked_params
-from curvature._operators.linear_operator import is_flat
-from optimizers._model import LocalModel, Proposal
-
-
-class StepRule(Protocol):
-    """Solves the damped model approximately, and proposes a step."""
-
-    def propose(self, model: LocalModel, memory: PyTree, stopping_rule: StoppingRule) -> Proposal:
-        """Return a step. `memory` is the last proposal's, but zero at first and after a refusal."""
+from curvature import StoppingRule, conjugate_gradient
+from curvature.extend import PyTree, is_flat, trees, validation
+from optimizers._model import LocalModel
+from optimizers._steps.last_iterate import downhill_proposal
+from optimizers._steps.protocol import Proposal
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -37,7 +28,7 @@ class Backtracking:
     warm_start: float = 0.95
 
     def __post_init__(self) -> None:
-        check_fraction("warm_start", self.warm_start)
+        validation.check_fraction("warm_start", self.warm_start)
 
     def propose(self, model: LocalModel, memory: PyTree, stopping_rule: StoppingRule) -> Proposal:
         descent = trees.scale(-1, model.gradient)
@@ -50,33 +41,7 @@ class Backtracking:
             keep_iterates=True,
         )
         step, _ = _walk_back(solve.iterates, model.value_at)
-        return _proposal(model, solve, step, solve.solution)
-
-
-@dataclasses.dataclass(frozen=True)
-class LastIterate:
-    """Stands in for a step rule that is switched off."""
-
-    def propose(self, model: LocalModel, memory: PyTree, stopping_rule: StoppingRule) -> Proposal:
-        descent = trees.scale(-1, model.gradient)
-        solve = conjugate_gradient(
-            model.operator, descent, preconditioner=model.inverse, stopping_rule=stopping_rule
-        )
-        return _proposal(model, solve, solve.solution, memory)
-
-
-def _proposal(model: LocalModel, solve: CGResult, step: PyTree, memory: PyTree) -> Proposal:
-    # Negative curvature can stop CG before it has found any way down, and would do so for good.
-    is_stuck = trees.dot(model.gradient, step) >= 0
-    fallback = trees.scale(-1 / jnp.where(model.damping > 0, model.damping, 1), model.gradient)
-    step, memory = trees.select(is_stuck, (fallback, fallback), (step, memory))
-    return Proposal(
-        step=step,
-        curvature=model.operator.gram([step])[0, 0],
-        memory=memory,
-        cg_iterations=solve.iterations,
-        cg_status=solve.status,
-    )
+        return downhill_proposal(model, solve, step, solve.solution)
 
 
 def cg_backtracking(
@@ -96,7 +61,7 @@ def cg_backtracking(
     Returns:
         The step, in the form of one of `iterates`, and the objective after it.
     """
-    params = checked_params(params)
+    params = validation.checked_params(params)
     iterates = jax.tree.map(jnp.asarray, iterates)
     counts = {len(leaf) if leaf.ndim else 0 for leaf in jax.tree.leaves(iterates)}
     if len(counts) != 1 or 0 in counts:
@@ -105,7 +70,7 @@ def cg_backtracking(
     def value_at(step: PyTree) -> Array:
         if is_flat(step, params) and step.size == trees.size(params):
             step = trees.unflatten(step, params)
-        moved = trees.add(params, checked_like("iterates[i]", step, params))
+        moved = trees.add(params, validation.checked_like("iterates[i]", step, params))
         return objective_fn(trees.cast_like(moved, params))
 
     return _walk_back(iterates, value_at)

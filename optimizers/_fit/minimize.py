@@ -1,4 +1,4 @@
-"""Fits on a fixed batch."""
+"""Running an optimizer until it has converged."""
 
 from typing import Any, NamedTuple
 
@@ -9,10 +9,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from curvature import Status
-from curvature._core import trees
-from curvature._core.trees import PyTree
-from curvature._core.validation import check_nonnegative, checked_count, checked_params
-from optimizers._damping import keep_in_range
+from curvature.extend import PyTree, trees, validation
+from optimizers._damping.protocol import keep_in_range
 from optimizers._state import HessianFreeState
 
 _STALLED_STEPS = 2
@@ -48,6 +46,7 @@ class _Carry(NamedTuple):
     stalled_steps: Array
     non_finite_steps: Array
     converged: Array
+    damping_factor: Array
 
 
 def minimize(
@@ -86,11 +85,11 @@ def minimize(
         max_steps: The budget.
         rtol: The default is the square root of the rounding unit: 1.5e-8 in float64.
     """
-    params = checked_params(params)
-    max_steps = checked_count("max_steps", max_steps)
+    params = validation.checked_params(params)
+    max_steps = validation.checked_count("max_steps", max_steps)
     epsilon = trees.epsilon(params)
     tolerance = epsilon**0.5 if rtol is None else rtol
-    check_nonnegative("rtol", tolerance)
+    validation.check_nonnegative("rtol", tolerance)
 
     def advance(carry: _Carry) -> _Carry:
         # Trials share the loop with steps, which keeps a second update out of the compiled code.
@@ -98,7 +97,15 @@ def minimize(
         before = _own_state(carry.state)
         least = keep_in_range(jnp.full_like(before.damping, jnp.finfo(before.damping.dtype).tiny))
         given = _with_damping(carry.state, jnp.where(is_trial, least, before.damping))
-        updates, state = optimizer.update(None, given, carry.params, batch=batch, context=context)
+        updates, state = optimizer.update(
+            None,
+            given,
+            carry.params,
+            batch=batch,
+            context=context,
+            same_batch=True,
+            _fit_damping_factor=carry.damping_factor,
+        )
         info, last_step = _own_state(state).info, _own_state(state).last_step
 
         size = trees.norm(carry.params)
@@ -111,13 +118,14 @@ def minimize(
         after_step = carry._replace(
             params=optax.apply_updates(carry.params, updates),
             state=state,
+            damping_factor=one,
             first_loss=jnp.where(carry.steps == 0, info.loss, carry.first_loss),
             steps=carry.steps + 1,
             stalled_steps=jnp.where(stalls & ~is_non_finite, carry.stalled_steps + 1, 0),
             non_finite_steps=jnp.where(is_non_finite, carry.non_finite_steps + 1, 0),
         )
         after_trial = carry._replace(
-            state=_with_damping(carry.state, keep_in_range(_DAMPING_CUT * before.damping)),
+            damping_factor=_DAMPING_CUT * one,
             stalled_steps=jnp.int32(0),
             converged=info.accepted & is_final,
         )
@@ -128,7 +136,9 @@ def minimize(
         return is_open & (carry.steps < max_steps)
 
     zero, state = jnp.int32(0), optimizer.init(params)
-    start = _Carry(params, state, _own_state(state).info.loss, zero, zero, zero, jnp.array(False))
+    no_loss = _own_state(state).info.loss
+    one = jnp.ones_like(no_loss)
+    start = _Carry(params, state, no_loss, zero, zero, zero, jnp.array(False), one)
     end = lax.while_loop(goes_on, advance, start)
     status = jnp.where(end.converged, Status.CONVERGED, Status.MAX_ITERATIONS)
     status = jnp.where(end.non_finite_steps > 0, Status.NON_FINITE, status)

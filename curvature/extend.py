@@ -1,0 +1,70 @@
+"""The insides of `curvature` that an optimizer needs, and the only way to them from outside.
+
+These names are for writing parts and optimizers. They take the *working form* of a pytree, in which
+every leaf is real and at least float32. Unlike the names of `curvature`, they may change between
+releases.
+"""
+
+from curvature._core import sharding, trees, validation
+from curvature._core.convolutions import with_fast_convolutions
+from curvature._core.expansion import ExpandedPart, Expansion
+from curvature._core.linearize import LinearMap, linearize
+from curvature._core.problem import (
+    Outputs,
+    Problem,
+    Reduction,
+    anchored,
+    check_reduction,
+    without_aux,
+)
+from curvature._core.split import AxisName, Part, example_counts
+from curvature._core.trees import PyTree
+from curvature._operators.linear_operator import is_flat
+from curvature._operators.matrices import GaussNewtonOperator, HessianOperator
+from curvature._operators.operator import Operator
+from curvature.preconditioners import Automatic, Preconditioner
+from curvature.preconditioners._exact import Cotangents, solve_pulled
+
+__all__ = [
+    "AxisName",
+    "Cotangents",
+    "ExpandedPart",
+    "Expansion",
+    "GaussNewtonOperator",
+    "HessianOperator",
+    "LinearMap",
+    "Outputs",
+    "Part",
+    "Problem",
+    "PyTree",
+    "Reduction",
+    "anchored",
+    "check_reduction",
+    "choice_on_stream",
+    "example_counts",
+    "expansion_of",
+    "is_flat",
+    "linearize",
+    "sharding",
+    "shifted_by_leaf",
+    "solve_pulled",
+    "trees",
+    "validation",
+    "with_fast_convolutions",
+    "without_aux",
+]
+
+
+def expansion_of(operator: Operator) -> Expansion:
+    """Return the linearized model behind an operator, or raise if it has none."""
+    return operator._expansion()
+
+
+def shifted_by_leaf(operator: Operator, shifts: PyTree) -> Operator:
+    """Return the operator with a scalar added to the diagonal of each leaf's block."""
+    return operator._shifted(shifts)
+
+
+def choice_on_stream(automatic: Automatic, operator: Operator) -> Preconditioner:
+    """Return what `automatic` chooses if being cheap is no reason for an exact solve."""
+    return automatic._choose(operator, cheap_work=0)

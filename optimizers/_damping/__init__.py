@@ -1,0 +1,1 @@
+"""Damping rules: how λ starts, and how it follows the quality of the steps."""

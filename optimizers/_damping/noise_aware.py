@@ -1,0 +1,68 @@
+"""The default rule, which tells nonlinearity from noise."""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jax import Array
+
+from optimizers._damping.review import Review
+
+# The constants of NoiseAware were chosen on the benchmarks; docs/algorithm.md gives the reasons.
+_NEGLIGIBLE_SHARE = 0.01
+_NEGLIGIBLE_PROGRESS = 1e-5
+_NOISY_SHARE = 0.1
+_TRANSFER_MARGIN = 0.1
+_GAIN = 0.3
+# Where the estimated curvature is too small, the share stays high however far λ falls.
+_FLOOR_OVER_MEAN = 0.001
+
+
+@dataclasses.dataclass(frozen=True)
+class NoiseAware:
+    """Follow ρ on a repeated batch, and keep steps from fitting the noise of changing ones.
+
+    On a repeated batch λ may fall to rounding level. On changing batches, with the Kronecker
+    preconditioner, it holds its share of the step's curvature near 10%, above a floor set by the
+    mean curvature. With other preconditioners it rises while steps do nothing for the next batch.
+    It reads only ratios, so scaling the loss scales λ and changes no step.
+    """
+
+    def update(self, damping: Array, review: Review) -> Array:
+        factor = jnp.where(
+            review.batch_changes, _against_noise(review), _against_nonlinearity(review)
+        )
+        return damping * factor
+
+
+def _against_nonlinearity(review: Review) -> Array:
+    ratio, share, fraction = review.reduction_ratio, review.damping_share, review.search_fraction
+    went_down = (ratio > 0) | (fraction < 1)
+    # One λ may be freezing parameters of another scale. It keeps falling while it hardly touches
+    # the step, and faster once the parameters that it lets move have nothing left to gain.
+    is_idle = went_down & (share < _NEGLIGIBLE_SHARE) & (fraction >= 1 / 4)
+    is_spent = went_down & (review._progress < _NEGLIGIBLE_PROGRESS) & (fraction >= 1 / 64)
+    is_poor = ~(ratio >= 1 / 4) | (fraction < 1)
+    # The more the search had to cut, the further λ is from where it should be. After a long fall
+    # it jumps back to where it matters.
+    raised = jnp.clip(fraction**-0.75, 2.5, 100)
+    raised = jnp.maximum(raised, _NEGLIGIBLE_SHARE / jnp.maximum(share, 1e-30))
+    cases = [is_spent, is_idle, is_poor, ratio > 3 / 4]
+    return jnp.select(cases, [1 / 1000, 1 / 10, raised, 1 / 4], 1)
+
+
+def _against_noise(review: Review) -> Array:
+    def odds(share: Array | float) -> Array | float:
+        return share / (1 - share)
+
+    by_share = jnp.clip((odds(_NOISY_SHARE) / odds(review.damping_share)) ** _GAIN, 0.1, 1.5)
+    # At the noise floor a step gains nothing on a new batch. The margin then raises λ, and since
+    # it shrinks as λ takes over, λ grows linearly: the 1/t rate of stochastic approximation.
+    rate = jnp.minimum(review._last_rate, 1)
+    surplus = review.transfer_ratio - _TRANSFER_MARGIN * rate * (1 - review.damping_share)
+    by_transfer = jnp.exp(-_GAIN * rate * jnp.clip(surplus, -2, 2))
+    if review._damping_over_mean is not None:
+        factor = jnp.fmax(by_share, jnp.minimum(_FLOOR_OVER_MEAN / review._damping_over_mean, 10))
+    else:
+        factor = jnp.where(review._has_transfer & jnp.isfinite(surplus), by_transfer, by_share)
+    has_failed = ~(review.reduction_ratio > 0) | (review.search_fraction < 1)
+    return jnp.where(has_failed, 2, factor)

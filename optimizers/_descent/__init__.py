@@ -1,0 +1,1 @@
+"""Steps from gradients alone, whitened by Kronecker factors."""

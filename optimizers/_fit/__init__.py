@@ -1,0 +1,1 @@
+"""Fits on a fixed batch."""

@@ -1,0 +1,84 @@
+"""Opening states that earlier releases saved."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from curvature.extend import PyTree
+from optimizers._state import HessianFreeState
+
+_MISSING = object()
+# Where format 1 kept, in `last_step`, what is now in its `regime`.
+_MOVED = {"objective": "objective", "changes": "changed_batches"}
+
+
+def migrate_state(saved: PyTree, like: PyTree) -> PyTree:
+    """Return a checkpoint of any release in today's form.
+
+    From 0.1.0 the count, the damping, the last step, the preconditioner's state and `info` carry
+    over. Kronecker descent has taken the place of its averaging, and starts from `like`, with a
+    short warm-up.
+
+    Args:
+        saved: The checkpoint as it is read without a template: by `pickle`, by Flax's
+            `msgpack_restore` or by Orbax's `restore`. It may hold more than the optimizer's state.
+        like: The same checkpoint made afresh, with `optimizer.init` of the saved parameters.
+    """
+
+    def restore(stored: Any, template: Any, path: tuple[Any, ...]) -> Any:
+        if isinstance(template, HessianFreeState):
+            stored = _in_todays_format(stored, template)
+        return jax.tree.map_with_path(lambda rest, leaf: _leaf(stored, path, rest, leaf), template)
+
+    return jax.tree.map_with_path(
+        lambda path, node: restore(_follow(saved, path), node, path),
+        like,
+        is_leaf=lambda node: isinstance(node, HessianFreeState),
+    )
+
+
+def _in_todays_format(stored: Any, like: HessianFreeState) -> Any:
+    last = _child(stored, "last_step")
+    if _child(last, "pace") is _MISSING:
+        return stored
+    regime = like.last_step.regime._replace(
+        **{new: _child(last, old) for new, old in _MOVED.items()},
+        has_last=_child(stored, "count") > 0,
+        has_changed=_child(last, "changed_batches") > 0,
+    )
+    memory = {name: _child(last, name) for name in like.last_step._fields}
+    fields = {name: _child(stored, name) for name in like._fields}
+    return fields | {"last_step": memory | {"regime": regime, "descent": like.last_step.descent}}
+
+
+def _leaf(stored: Any, prefix: tuple[Any, ...], path: tuple[Any, ...], like: Any) -> Any:
+    value, name = _follow(stored, path), jax.tree_util.keystr((*prefix, *path))
+    if value is _MISSING or jnp.shape(value) != jnp.shape(like):
+        found = "missing" if value is _MISSING else f"of shape {jnp.shape(value)}"
+        raise ValueError(
+            f"saved{name} is {found}, but like has one of shape {jnp.shape(like)}. Build like with "
+            "the parameters and the preconditioner of the run that was saved."
+        )
+    if not isinstance(like, jax.Array):
+        return value
+    array = jnp.asarray(value, like.dtype)
+    return array if isinstance(like, jax.core.Tracer) else jax.device_put(array, like.sharding)
+
+
+def _follow(node: Any, path: tuple[Any, ...]) -> Any:
+    for key in path:
+        node = _child(
+            node, next(getattr(key, n) for n in ("name", "idx", "key") if hasattr(key, n))
+        )
+    return node
+
+
+def _child(node: Any, name: Any) -> Any:
+    """Look a child up in a node, or in the dictionary or list that it was saved as."""
+    if isinstance(node, Mapping):
+        return node.get(name, node.get(str(name), _MISSING))
+    if isinstance(name, int):
+        return node[name] if isinstance(node, list | tuple) and name < len(node) else _MISSING
+    return getattr(node, name, _MISSING)

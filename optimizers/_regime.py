@@ -1,0 +1,109 @@
+"""The one place that decides between a fixed batch and a stream, and so how a step is made."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from curvature import Operator
+from curvature.extend import choice_on_stream, trees
+from curvature.preconditioners import Automatic, Kronecker, Preconditioner
+from optimizers._model import LocalModel
+
+Result = TypeVar("Result")
+
+# A batch counts as fixed after this many repeats. Loops such as PPO's reuse one for up to ten
+# steps, and fitting each of those batches exactly undoes what the others taught.
+_PATIENCE = 32
+# A change is remembered for up to log₂ of this many steps, since two batches may agree by chance.
+_MAX_CHANGES = 16
+
+
+class Regime(NamedTuple):
+    """The evidence so far.
+
+    Attributes:
+        objective: The objective on the last batch, after its step.
+        checksum: Of the last batch.
+        has_last: Whether there has been a step.
+        has_changed: Whether the batch has ever changed.
+        changes: About how many steps in a row have had a new batch.
+        repeats: How many steps in a row have had the last one, up to `_PATIENCE`.
+    """
+
+    objective: Array
+    checksum: Array
+    has_last: Array
+    has_changed: Array
+    changes: Array
+    repeats: Array
+
+    @property
+    def batch_changes(self) -> Array:
+        return self.changes > 0
+
+    @property
+    def is_settled(self) -> Array:
+        return self.repeats >= _PATIENCE
+
+
+def no_evidence(dtype: jnp.dtype) -> Regime:
+    dtypes = dtype, jnp.int32, bool, bool, jnp.int32, jnp.int32
+    return Regime(*(jnp.zeros((), each) for each in dtypes))
+
+
+def observe(
+    last: Regime, model: LocalModel, last_decrease: Array, same_batch: ArrayLike | None
+) -> Regime:
+    """Add what this step shows: the caller's word, or where its objective starts."""
+    checksum = model._checksum()
+    if same_batch is None:
+        # Where steps gain no more than rounding, as at a loss of zero or beside a large constant,
+        # all batches have the same objective, and only their contents tell them apart.
+        is_blind = jnp.abs(last_decrease) <= 100 * model._rounding
+        tolerance = model._rounding + jnp.abs(last_decrease) / 100
+        has_jumped = jnp.abs(model.value - last.objective) > tolerance
+        is_new = last.has_last & (has_jumped | (is_blind & (checksum != last.checksum)))
+    elif jnp.ndim(same_batch) or not jnp.issubdtype(jnp.result_type(same_batch), jnp.bool_):
+        raise TypeError(f"same_batch is {same_batch!r}. Pass True, False or None.")
+    else:
+        is_new = ~jnp.asarray(same_batch)
+    return Regime(
+        objective=model.value,
+        checksum=checksum,
+        has_last=jnp.array(True),
+        has_changed=last.has_changed | is_new,
+        changes=jnp.where(is_new, jnp.minimum(last.changes + 1, _MAX_CHANGES), last.changes // 2),
+        repeats=jnp.where(is_new, 0, jnp.minimum(last.repeats + 1, _PATIENCE)),
+    )
+
+
+def may_descend(preconditioner: Preconditioner | None) -> bool:
+    """Return whether Kronecker descent stands in for this preconditioner on some stream."""
+    chosen = preconditioner.kronecker if isinstance(preconditioner, Automatic) else preconditioner
+    return isinstance(chosen, Kronecker) and chosen.iterations == 1
+
+
+def solve_or_descend(
+    solve: Callable[[], Result],
+    descend: Callable[[], Result],
+    preconditioner: Preconditioner | None,
+    operator: Operator,
+    regime: Regime,
+    has_descended: Array,
+) -> Result:
+    """Make the step in the way that suits the regime, and compile no way that cannot be taken."""
+    is_stream = regime.has_changed & ~regime.is_settled
+    if isinstance(preconditioner, Automatic):
+        if choice_on_stream(preconditioner, operator) is not preconditioner.kronecker:
+            return solve()
+        if preconditioner.choose(operator) is not preconditioner.kronecker:
+            # This batch is small enough to solve exactly. In float64 that is what the caller is
+            # after, unless it is just the short last batch of an epoch.
+            is_stream &= has_descended | (trees.scalar_dtype(operator.like).itemsize < 8)
+        elif preconditioner == Automatic():
+            # Descent copes with a fixed batch too, and the other way takes long to compile.
+            return descend()
+    return lax.cond(is_stream, descend, solve)

@@ -1,0 +1,1 @@
+"""Line searches: how much of a proposed step is taken."""

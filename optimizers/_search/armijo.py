@@ -1,0 +1,97 @@
+"""Backtracking until the objective falls."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from curvature.extend import PyTree, trees, validation
+from optimizers._model import LocalModel
+from optimizers._search.bend import find_bend
+from optimizers._search.protocol import SearchResult
+from optimizers._steps.protocol import Proposal
+
+
+class _Trials(NamedTuple):
+    failures: Array
+    fraction: Array
+    accepted: Array
+    value: Array
+    trial_value: Array
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Armijo:
+    """Shorten the update s until f(θ + s) ≤ f(θ) + sufficient_decrease·gᵀs, up to rounding.
+
+    A try costs a forward pass. With an exact preconditioner the search follows a curve, bent so
+    that the outputs move as the linear model said they would. That is the geodesic acceleration
+    of Transtrum and Sethna (2012), by finite differences, repeated with Anderson acceleration until
+    the objective settles. It allows far longer steps along curved valleys. A round costs about two
+    gradients and reuses the step's factorization. However few rounds run, the bend holds
+    2·(corrections + 1) vectors like the parameters.
+
+    Attributes:
+        sufficient_decrease: The fraction of the slope that a step must realize.
+        shrink: The factor between tries.
+        max_tries: After this many, the step is refused.
+        corrections: The most rounds of bending; 0 searches along a straight line.
+    """
+
+    sufficient_decrease: float = 0.01
+    shrink: float = 0.5
+    max_tries: int = 30
+    corrections: int = 16
+
+    def __post_init__(self) -> None:
+        validation.checked_count("max_tries", self.max_tries)
+        validation.checked_count("corrections", self.corrections, minimum=0)
+        validation.check_fraction("sufficient_decrease", self.sufficient_decrease)
+        if not 0 < self.shrink < 1:
+            raise ValueError(f"shrink is {self.shrink}. Pass a number between 0 and 1.")
+
+    def search(self, model: LocalModel, proposal: Proposal, learning_rate: Array) -> SearchResult:
+        slope = jnp.minimum(trees.dot(model.gradient, proposal.step), 0)
+        # Only the damping needs the whole step tried, which costs a forward pass.
+        trial_rate = jnp.where(proposal._is_damped, 1, learning_rate)
+        bend = None
+        if self.corrections and model._is_exact:
+            bend = find_bend(model, proposal, self.corrections)
+
+        def path(rate: Array) -> PyTree:
+            straight = trees.scale(rate, proposal.step)
+            return straight if bend is None else trees.add_scaled(straight, rate**2, bend)
+
+        # The first round is the trial, which counts as a try only if it is at the learning rate.
+        # One loop for both keeps a second copy of the model out of the compiled step.
+        def attempt(trials: _Trials) -> _Trials:
+            is_trial = trials.failures < 0
+            failures = jnp.maximum(trials.failures, 0)
+            fraction = self.shrink ** failures.astype(slope.dtype)
+            rate = jnp.where(is_trial, trial_rate, learning_rate * fraction)
+            value = model.value_at(path(rate))
+            is_try = ~is_trial | (trial_rate == learning_rate)
+            return _Trials(
+                failures=failures + is_try.astype(jnp.int32),
+                fraction=fraction,
+                accepted=is_try & jnp.isfinite(value) & (value <= ceiling + rate * required_slope),
+                value=value,
+                trial_value=jnp.where(is_trial, value, trials.trial_value),
+            )
+
+        def goes_on(trials: _Trials) -> Array:
+            is_usable = jnp.isfinite(model.value + slope)
+            return is_usable & ~trials.accepted & (trials.failures < self.max_tries)
+
+        ceiling, required_slope = model.value + model._rounding, self.sufficient_decrease * slope
+        start = _Trials(jnp.int32(-1), learning_rate, jnp.array(False), model.value, model.value)
+        end = lax.while_loop(goes_on, attempt, start)
+        fraction = jnp.where(end.accepted, end.fraction, 0)
+        return SearchResult(
+            step=path(learning_rate * fraction),
+            fraction=fraction,
+            value=end.value,
+            trial_rate=trial_rate,
+            trial_value=end.trial_value,
+        )

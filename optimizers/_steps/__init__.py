@@ -1,0 +1,1 @@
+"""Step rules: how a step is chosen from the local model."""

@@ -1,0 +1,170 @@
+"""One step of Hessian-free optimization, from whichever parts it is given."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.typing import ArrayLike
+
+from curvature import Status
+from curvature.extend import PyTree, trees, validation, with_fast_convolutions
+from optimizers import _regime as regimes
+from optimizers._damping.protocol import AnyDampingRule, adapt, keep_in_range
+from optimizers._damping.review import Review, review_step
+from optimizers._descent import step as descent
+from optimizers._hyperparameters import rate_at
+from optimizers._methods import Descend, Method, Solve
+from optimizers._migration import migrate_state
+from optimizers._model import LocalModel, length
+from optimizers._objective import Objective, as_update
+from optimizers._search.protocol import LineSearch, SearchResult
+from optimizers._state import HessianFreeInfo, HessianFreeState, LastStep, Memory
+from optimizers._steps.protocol import Proposal
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Algorithm:
+    objective: Objective
+    learning_rate: optax.ScalarOrSchedule
+    init_damping: Any
+    solve: Solve
+    descend: Descend | None
+    line_search: LineSearch
+    damping_rule: AnyDampingRule
+
+    def _step(
+        self,
+        model: LocalModel,
+        state: HessianFreeState,
+        key: Array,
+        same_batch: ArrayLike | None,
+        is_fit: bool,
+    ) -> tuple[PyTree, HessianFreeState]:
+        last = state.last_step
+        rate = jnp.asarray(rate_at(self.learning_rate, state.count), state.damping.dtype)
+        regime = regimes.observe(last.regime, model, last.predicted_decrease, same_batch)
+
+        def by(method: Method) -> tuple[PyTree, HessianFreeState]:
+            damped, proposal, learned = method.propose(model, state, regime, key)
+            search = self.line_search.search(damped, proposal, rate)
+            review = review_step(damped, proposal, search, last, regime.batch_changes)
+            damping = adapt(self.damping_rule, damped.damping, review)
+            damping = jnp.where(proposal._is_damped, damping, damped.damping)
+            return _conclude(damped, proposal, search, review, rate, regime, damping, learned)
+
+        if self.descend is None or is_fit:
+            return by(self.solve)
+        descend = self.descend
+        return regimes.solve_or_descend(
+            lambda: by(self.solve),
+            lambda: by(descend),
+            self.solve.preconditioner,
+            model.operator,
+            regime,
+            has_descended=descent.has_begun(last.descent),
+        )
+
+    def init(self, params: PyTree) -> HessianFreeState:
+        # optax.tree_map_params passes an empty tree, to find what is shaped like the parameters.
+        is_probe = not jax.tree.leaves(params)
+        params = params if is_probe else validation.checked_params(params)
+        working, dtype = trees.to_real(params), trees.scalar_dtype(params)
+
+        # Every field gets a buffer of its own, so that the state can be donated.
+        def zero(dtype: Any = dtype) -> Array:
+            return jnp.zeros((), dtype)
+
+        def opaque(part: Any, tree: PyTree) -> PyTree:
+            return None if part is None else zero() if is_probe else part.init(tree)
+
+        return HessianFreeState(
+            count=zero(jnp.int32),
+            damping=zero() if self.init_damping is None else jnp.array(self.init_damping, dtype),
+            last_step=Memory(
+                memory=trees.zeros_like(working),
+                rate=zero(),
+                predicted_decrease=zero(),
+                was_exact=zero(bool),
+                regime=regimes.no_evidence(dtype),
+                descent=opaque(self.descend, params),
+            ),
+            preconditioner_state=opaque(self.solve.preconditioner, working),
+            info=HessianFreeInfo(
+                zero(), zero(bool), zero(), zero(jnp.int32), zero(jnp.int32), zero(), zero()
+            ),
+        )
+
+    def update(
+        self,
+        grads: PyTree,
+        state: HessianFreeState,
+        params: PyTree = None,
+        *,
+        same_batch: ArrayLike | None = None,
+        _fit_damping_factor: Array | None = None,
+        **keywords: Any,
+    ) -> tuple[PyTree, HessianFreeState]:
+        """`minimize` passes the private keyword, which also says that the batch never changes."""
+        if params is None:
+            raise ValueError("update needs params. Call update(grads, state, params, batch=batch).")
+        params = validation.checked_params(params)
+        if isinstance(state.last_step, LastStep):
+            state = migrate_state(state, self.init(params))
+        # A state restored from a checkpoint holds NumPy arrays.
+        state = jax.tree.map(jnp.asarray, state)
+        is_fit = _fit_damping_factor is not None
+        if _fit_damping_factor is not None and self.damping_rule is not None:
+            state = state._replace(damping=keep_in_range(_fit_damping_factor * state.damping))
+
+        def step() -> tuple[PyTree, HessianFreeState]:
+            # The implementation is named, so that a run does not depend on jax.config.
+            key = jax.random.fold_in(jax.random.key(0, impl="threefry2x32"), state.count)
+            matrix_key, sample_key = jax.random.split(key)
+            model = self.objective.local_model(params, grads, matrix_key, keywords)
+            return self._step(model, state, sample_key, same_batch, is_fit)
+
+        return with_fast_convolutions(step)
+
+
+def _conclude(
+    model: LocalModel,
+    proposal: Proposal,
+    search: SearchResult,
+    review: Review,
+    rate: Array,
+    regime: regimes.Regime,
+    damping: Array,
+    state: HessianFreeState,
+) -> tuple[PyTree, HessianFreeState]:
+    """Return the update and the next state. NaN or ∞ leaves no trace but in `count` and `info`."""
+    updates, last = as_update(search.step, model._like), state.last_step
+    step_norm, ratio = length(updates), review.reduction_ratio
+    is_finite = model._is_finite & jnp.isfinite(proposal.curvature + step_norm)
+    is_finite &= proposal.cg_status != Status.NON_FINITE
+    accepted = is_finite & (search.fraction > 0)
+    info = HessianFreeInfo(
+        loss=model._loss,
+        accepted=accepted,
+        reduction_ratio=jnp.where(is_finite & jnp.isfinite(ratio), ratio, 0),
+        cg_iterations=proposal.cg_iterations,
+        cg_status=jnp.where(is_finite, proposal.cg_status, jnp.int32(Status.NON_FINITE)),
+        gradient_norm=model._loss_gradient_norm,
+        step_norm=jnp.where(accepted, step_norm, 0),
+    )
+    memory = Memory(
+        memory=trees.select(accepted, proposal.memory, trees.zeros_like(last.memory)),
+        rate=rate * search.fraction,
+        predicted_decrease=model._predicted_decrease(proposal.step, proposal.curvature),
+        was_exact=jnp.array(model._is_exact),
+        regime=regime._replace(objective=jnp.where(accepted, search.value, model.value)),
+        descent=None,
+    )
+    # The methods keep their own states clean, which saves a pass over them here.
+    before = state.damping, last._replace(descent=None)
+    damping, memory = trees.select(is_finite, (damping, memory), before)
+    count, memory = optax.safe_increment(state.count), memory._replace(descent=last.descent)
+    after = HessianFreeState(count, damping, memory, state.preconditioner_state, info)
+    return trees.select(accepted, updates, trees.zeros_like(updates)), trees.cast_like(after, state)
