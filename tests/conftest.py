@@ -27,8 +27,30 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("quick")
 
+# Sized so that a share adds about a minute on 2 cores.
+SLOW_SHARES = 32
+
 
 @pytest.fixture
 def float64():
     with jax.enable_x64(True):
         yield
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--slow-share",
+        type=int,
+        metavar="TURN",
+        help=f"also run one of the {SLOW_SHARES} shares of the slow tests; any integer picks one",
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Mark a share of the slow tests, which the default selection then lets through."""
+    turn = config.getoption("--slow-share")
+    if turn is not None:
+        slow = [item for item in items if item.get_closest_marker("slow")]
+        for item in slow[turn % SLOW_SHARES :: SLOW_SHARES]:
+            item.add_marker("in_turn")
