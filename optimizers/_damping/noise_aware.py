@@ -24,6 +24,7 @@ class NoiseAware:
     On a repeated batch λ may fall to rounding level. On changing batches, with the Kronecker
     preconditioner, it holds its share of the step's curvature near 10%, above a floor set by the
     mean curvature. With other preconditioners it rises while steps do nothing for the next batch.
+    If the loss stays at zero under a given gradient, λ is held at 1% of the gradient's curvature.
     It reads only ratios, so scaling the loss scales λ and changes no step.
     """
 
@@ -31,7 +32,10 @@ class NoiseAware:
         factor = jnp.where(
             review.batch_changes, _against_noise(review), _against_nonlinearity(review)
         )
-        return damping * factor
+        # Without a loss to compare, λ is held where it barely touches the gradient's main
+        # directions, and still bounds the step along the flat ones.
+        unguided = jnp.clip(_NEGLIGIBLE_SHARE / review._gradient_share, 1 / 4, 2)
+        return damping * jnp.where(review._is_blind, unguided, factor)
 
 
 def _against_nonlinearity(review: Review) -> Array:

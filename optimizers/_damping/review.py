@@ -41,6 +41,10 @@ class Review:
     _progress: Array | float = 1.0
     # λ over the mean curvature, from a preconditioner that estimates it.
     _damping_over_mean: Array | None = None
+    # Whether the loss stays at zero although the gradient is not: the model gives only a metric.
+    _is_blind: Array | bool = False
+    # λ over the damped curvature as the gradient sees it, gᵀg / gᵀ(G + λ)⁻¹g.
+    _gradient_share: Array | float = 1.0
 
 
 def review_step(
@@ -55,6 +59,7 @@ def review_step(
     is_stranded &= (search.fraction > 0) & (search.fraction < 1)
     # The trial does not depend on the learning rate.
     reached = jnp.where(search.fraction < 1, search.value, search.trial_value)
+    slope = -trees.dot(model.gradient, proposal.step)
     return Review(
         reduction_ratio=jnp.where(is_stranded, 1, _reduction_ratio(model, proposal, search)),
         search_fraction=jnp.where(is_stranded, 1, search.fraction),
@@ -66,6 +71,8 @@ def review_step(
         _has_transfer=proposal._memory_curvature is not None,
         _progress=jnp.abs(1 - reached / model.value) if model._is_exact else 1.0,
         _damping_over_mean=None if mean is None else model.damping / mean,
+        _is_blind=(model.value == 0) & (search.trial_value == 0) & (slope > model._rounding),
+        _gradient_share=model.damping * slope / model._loss_gradient_norm**2,
     )
 
 
