@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -40,6 +41,8 @@ class Objective:
     weight_decay: Any
     weight_decay_mask: PyTree
     split_options: dict[str, Any]
+    # A fit's loss may be too large or too small to square.
+    norm: Callable[[PyTree], Array] = length
 
     def local_model(
         self, params: PyTree, grads: PyTree, key: Array, keywords: dict[str, Any]
@@ -109,7 +112,7 @@ class Objective:
             gradient = trees.add(gradient, jax.tree.map(trees.scale, decay, working))
             operator = shifted_by_leaf(operator, decay)
 
-        at_stake = jnp.abs(value) + length(jax.tree.map(jnp.multiply, gradient, working))
+        at_stake = jnp.abs(value) + self.norm(jax.tree.map(jnp.multiply, gradient, working))
         return LocalModel(
             params=working,
             value=value,

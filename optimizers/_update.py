@@ -12,9 +12,11 @@ from jax.typing import ArrayLike
 from curvature import Status
 from curvature.extend import PyTree, trees, validation, with_fast_convolutions
 from optimizers import _regime as regimes
-from optimizers._damping.protocol import AnyDampingRule, adapt, keep_in_range
+from optimizers._damping.protocol import AnyDampingRule, adapt
 from optimizers._damping.review import Review, review_step
 from optimizers._descent import step as descent
+from optimizers._fit.units import Fit
+from optimizers._fit.update import update_fit
 from optimizers._hyperparameters import rate_at
 from optimizers._methods import Descend, Method, Solve
 from optimizers._migration import migrate_state
@@ -100,31 +102,30 @@ class Algorithm:
     def update(
         self,
         grads: PyTree,
-        state: HessianFreeState,
+        state: HessianFreeState | Fit,
         params: PyTree = None,
         *,
         same_batch: ArrayLike | None = None,
-        _fit_damping_factor: Array | None = None,
         **keywords: Any,
-    ) -> tuple[PyTree, HessianFreeState]:
-        """`minimize` passes the private keyword, which also says that the batch never changes."""
+    ) -> tuple[PyTree, HessianFreeState | Fit]:
+        """Only `minimize` passes a `Fit`."""
         if params is None:
             raise ValueError("update needs params. Call update(grads, state, params, batch=batch).")
         params = validation.checked_params(params)
-        if isinstance(state.last_step, LastStep):
+        if not isinstance(state, Fit) and isinstance(state.last_step, LastStep):
             state = migrate_state(state, self.init(params))
         # A state restored from a checkpoint holds NumPy arrays.
         state = jax.tree.map(jnp.asarray, state)
-        is_fit = _fit_damping_factor is not None
-        if _fit_damping_factor is not None and self.damping_rule is not None:
-            state = state._replace(damping=keep_in_range(_fit_damping_factor * state.damping))
 
-        def step() -> tuple[PyTree, HessianFreeState]:
+        def step() -> tuple[PyTree, HessianFreeState | Fit]:
+            count = state.state.count if isinstance(state, Fit) else state.count
             # The implementation is named, so that a run does not depend on jax.config.
-            key = jax.random.fold_in(jax.random.key(0, impl="threefry2x32"), state.count)
-            matrix_key, sample_key = jax.random.split(key)
-            model = self.objective.local_model(params, grads, matrix_key, keywords)
-            return self._step(model, state, sample_key, same_batch, is_fit)
+            key = jax.random.fold_in(jax.random.key(0, impl="threefry2x32"), count)
+            keys = jax.random.split(key)
+            if isinstance(state, Fit):
+                return update_fit(self, state, params, keys, keywords)
+            model = self.objective.local_model(params, grads, keys[0], keywords)
+            return self._step(model, state, keys[1], same_batch, is_fit=False)
 
         return with_fast_convolutions(step)
 
