@@ -12,6 +12,7 @@ nav:
   - Overview: index.md
   - Training:
       - When to use it: choosing.md
+      - descent.md
       - migrating.md
       - algorithm.md
       - Frameworks: frameworks.md

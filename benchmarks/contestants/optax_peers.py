@@ -33,7 +33,7 @@ def muon(task: Task, batch_size: int, adam_fraction: float = 1.0) -> Stepper:
 
     def at_rate(rate: Array | float) -> optax.GradientTransformation:
         return optax.contrib.muon(
-            rate, adam_learning_rate=adam_fraction * rate, muon_weight_dimension_numbers=_muon_axes
+            rate, adam_learning_rate=adam_fraction * rate, muon_weight_dimension_numbers=muon_axes
         )
 
     return first_order(task, batch_size, at_rate)
@@ -56,7 +56,7 @@ def lbfgs(task: Task, memory: int) -> Stepper:
     return jitted(task, None, lambda params: optimizer.init(ravel_pytree(params)[0]), update)
 
 
-def _muon_axes(params: PyTree) -> PyTree:
+def muon_axes(params: PyTree) -> PyTree:
     """Orthogonalize each kernel as (fan-in, fan-out). Embeddings, heads and vectors go to Adam."""
 
     def axes(path: tuple, leaf: Array) -> optax.contrib.MuonDimensionNumbers | None:

@@ -198,5 +198,7 @@ def _checked_scalar(value: Any, role: str) -> Array:
             "batch first." + (" For (loss, aux), pass has_aux=True." if role else "")
         )
     if trees.is_complex(value):
-        raise TypeError("loss_fn returned a complex number. Return a real one, such as abs(z)**2.")
+        raise TypeError(
+            "loss_fn returned a complex number. Return a real one, such as z.real**2 + z.imag**2."
+        )
     return jnp.asarray(value)

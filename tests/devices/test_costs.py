@@ -143,11 +143,14 @@ def test_a_steps_memory_does_not_grow_with_the_batch(preconditioner):
     assert temporaries(large) < 1.1 * temporaries(small)
 
 
-def assert_formula_holds(memory, shapes, activations):
+def assert_formula_holds(memory, shapes, activations, *, descends):
     """Check the formulas of docs/devices.md for a float32 step that returns (params, state)."""
     size = sum(map(math.prod, shapes))
+    params = [jax.ShapeDtypeStruct(shape, "float32") for shape in shapes]
+    of_descent = optax.tree.size(jax.eval_shape(optimizers.kronecker_descent().init, params))
+    assert of_descent <= max(4 * size, 2**22)
     factors = sum(n**2 for shape in shapes if len(shape) > 1 for n in shape if n <= 1024)
-    state = memory.output_size_in_bytes / 4 - size
+    state = memory.output_size_in_bytes / 4 - size - descends * of_descent
     assert state == pytest.approx(size + 2 * factors + sum(map(sum, shapes)), rel=0.01)
     assert 0.4 < memory.temp_size_in_bytes / 4 / (6 * size + factors + 5 * activations) < 1.5
 
@@ -155,7 +158,9 @@ def assert_formula_holds(memory, shapes, activations):
 def test_a_steps_memory_follows_the_documented_formula():
     memory = compiled_step("one_device", 1024, 64, Kronecker(iterations=2)).memory_analysis()
     shapes = [leaf.shape for leaf in PARAMS.values()]
-    assert_formula_holds(memory, shapes, activations=64 * (INPUTS + HIDDEN + CLASSES))
+    assert_formula_holds(
+        memory, shapes, activations=64 * (INPUTS + HIDDEN + CLASSES), descends=False
+    )
 
 
 def step_memory(forward_fn, loss_fn, shapes, batch, **options):
@@ -178,7 +183,9 @@ def test_sixty_thousand_classes_need_under_thirty_times_the_logits(preconditione
     logits = 4 * examples * classes
     assert memory.temp_size_in_bytes + memory.output_size_in_bytes < 30 * logits
     if isinstance(preconditioner, Automatic):
-        assert_formula_holds(memory, [(8, 16), (16, classes)], examples * (8 + 16 + classes))
+        assert_formula_holds(
+            memory, [(8, 16), (16, classes)], examples * (8 + 16 + classes), descends=True
+        )
 
 
 @pytest.mark.slow
@@ -190,4 +197,6 @@ def test_a_million_embeddings_need_a_fixed_number_of_copies_of_the_table():
         {"table": (rows, width), "head": (width,)},
         {"id": np.zeros(256, "int32"), "y": np.zeros(256, "float32")},
     )
-    assert_formula_holds(memory, [(rows, width), (width,)], activations=256 * (width + 1))
+    assert_formula_holds(
+        memory, [(rows, width), (width,)], activations=256 * (width + 1), descends=True
+    )
