@@ -77,9 +77,6 @@ class Descend:
 
     first_damping: FirstDamping
 
-    def init(self, params: PyTree) -> PyTree:
-        return descent.init(params)
-
     def propose(
         self, model: LocalModel, state: HessianFreeState, regime: Regime, key: Array
     ) -> tuple[LocalModel, Proposal, HessianFreeState]:

@@ -41,7 +41,7 @@ class Memory(NamedTuple):
         predicted_decrease: What the quadratic model promised for the whole proposed step.
         was_exact: Whether the preconditioner was the damped matrix itself.
         regime: The evidence on whether the batch changes.
-        descent: The state of Kronecker descent, or None if the parts rule it out.
+        descent: The state of Kronecker descent, or None if the preconditioner rules it out.
     """
 
     memory: PyTree

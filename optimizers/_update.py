@@ -57,7 +57,8 @@ class Algorithm:
             damping = jnp.where(proposal._is_damped, damping, damped.damping)
             return _conclude(damped, proposal, search, review, rate, regime, damping, learned)
 
-        if self.descend is None or is_fit:
+        # A state may come from an optimizer with another preconditioner.
+        if self.descend is None or last.descent is None or is_fit:
             return by(self.solve)
         descend = self.descend
         return regimes.solve_or_descend(
@@ -74,6 +75,8 @@ class Algorithm:
         is_probe = not jax.tree.leaves(params)
         params = params if is_probe else validation.checked_params(params)
         working, dtype = trees.to_real(params), trees.scalar_dtype(params)
+        # The layout depends on this part alone, so a checkpoint outlasts a change of the others.
+        preconditioner = self.solve.preconditioner
 
         # Every field gets a buffer of its own, so that the state can be donated.
         def zero(dtype: Any = dtype) -> Array:
@@ -91,9 +94,9 @@ class Algorithm:
                 predicted_decrease=zero(),
                 was_exact=zero(bool),
                 regime=regimes.no_evidence(dtype),
-                descent=opaque(self.descend, params),
+                descent=opaque(descent if regimes.may_descend(preconditioner) else None, params),
             ),
-            preconditioner_state=opaque(self.solve.preconditioner, working),
+            preconditioner_state=opaque(preconditioner, working),
             info=HessianFreeInfo(
                 zero(), zero(bool), zero(), zero(jnp.int32), zero(jnp.int32), zero(), zero()
             ),
