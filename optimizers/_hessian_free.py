@@ -64,6 +64,8 @@ def hessian_free(
     >>> print(f"{state.info.loss:.1f} {updates:.2f}")  # −g / (G + λ) = 15 / (5 + 1)
     22.5 2.50
 
+    Give `init` the real parameters, from which steps on a stream take their length.
+
     Call it as `update(grads, state, params, batch=batch)`. `grads` is the gradient of the loss on
     the whole batch, reduced across devices and without weight decay; for complex parameters, the
     conjugate of what `jax.grad` returns. It saves the optimizer its backward pass; with `None` the

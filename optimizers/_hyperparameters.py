@@ -1,5 +1,7 @@
 """The learning rate and the weight decay, which all the optimizers read alike."""
 
+import warnings
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -13,11 +15,16 @@ def check(learning_rate: optax.ScalarOrSchedule, weight_decay: ArrayLike, mask: 
     if not callable(learning_rate):
         validation.check_nonnegative("learning_rate", learning_rate)
     validation.check_nonnegative("weight_decay", weight_decay)
-    if all(isinstance(value, jax.Array) for value in (learning_rate, weight_decay, mask)):
-        raise TypeError(
-            "weight_decay_mask is one array, as when optax.inject_hyperparams takes a function for "
-            'a schedule and calls it on the step count. Add "weight_decay_mask" to its static_args.'
+    is_injected = isinstance(learning_rate, jax.Array) and isinstance(weight_decay, jax.Array)
+    if is_injected and isinstance(mask, bool | jax.Array):
+        message = (
+            "weight_decay_mask is one boolean, as when optax.inject_hyperparams takes a function "
+            'for a schedule and calls it. Add "weight_decay_mask" to its static_args.'
         )
+        # Only True can have been meant.
+        if mask is not True:
+            raise TypeError(message)
+        warnings.warn(message, stacklevel=3)
 
 
 def rate_at(learning_rate: optax.ScalarOrSchedule, count: Array) -> ArrayLike:

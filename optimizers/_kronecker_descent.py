@@ -36,9 +36,9 @@ def kronecker_descent(
     Each matrix is cut into tiles of up to 64 × 64. If a tile's gradients have the covariance A ⊗ B
     and the running mean M, its step is −η·σ·A^(−½) M B^(−½), where σ is the spread of the matrix's
     initial entries. So `init` needs the real parameters, and the scale of the loss does not matter.
-    A step makes no pass through the model. The state of a large model is a little over 3 times its
-    parameters. A gradient with NaN or ∞ gives a zero update, and changes nothing but `count`. For
-    complex parameters, pass the conjugate of what `jax.grad` returns.
+    A step makes no pass through the model. The state is 3 times the parameters, once they are
+    padded to whole tiles. A gradient with NaN or ∞ gives a zero update, and changes nothing but
+    `count`. For complex parameters, pass the conjugate of what `jax.grad` returns.
 
     >>> import jax, jax.numpy as jnp, optax
     >>> import optimizers
@@ -72,8 +72,13 @@ def kronecker_descent(
         # A state restored from a checkpoint holds NumPy arrays.
         state = jax.tree.map(jnp.asarray, state)
         count = optax.safe_increment(state.count)
-        if not trees.size(grads if params is None else params):
+        if not isinstance(state.descent, descent.DescentState):
             return grads, state._replace(count=count)
+        if not jax.tree.leaves(grads):
+            raise ValueError("kronecker_descent needs grads. Only hessian_free takes None.")
+        if params is not None:
+            # An Equinox model holds more than is trained, and its gradient has None there.
+            params = jax.tree.map(_if_trained, grads, params, is_leaf=lambda grad: grad is None)
         like = validation.checked_params(grads if params is None else params)
         step, is_finite, learned = descent.descend(
             validation.checked_like("grads", grads, like), state.descent
@@ -87,3 +92,7 @@ def kronecker_descent(
         return trees.cast_like(trees.scale(rate, step), like), KroneckerDescentState(count, learned)
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _if_trained(grad: Any, param: Any) -> Any:
+    return None if grad is None else param

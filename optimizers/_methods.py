@@ -86,6 +86,7 @@ class Descend:
             last.descent,
             with_momentum=~is_measured,
             is_usable=model._is_finite,
+            checked=last.rate,
         )
         vectors = [trees.to_real(step), last.memory]
         # With no estimate of the curvature, the first λ comes from the slope alone.

@@ -61,6 +61,8 @@ def _leaf(stored: Any, prefix: tuple[Any, ...], path: tuple[Any, ...], like: Any
             f"saved{name} is {found}, but like has one of shape {jnp.shape(like)}. Build like with "
             "the parameters and the preconditioner of the run that was saved."
         )
+    if isinstance(value, jax.ShapeDtypeStruct):
+        raise TypeError(f"like{name} is only a shape. Pass what optimizer.init returns.")
     if not isinstance(like, jax.Array):
         return value
     array = jnp.asarray(value, like.dtype)

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from curvature import Operator
 from curvature.extend import choice_on_stream, trees
-from curvature.preconditioners import Automatic, Kronecker, Preconditioner
+from curvature.preconditioners import Automatic, Kronecker, ParameterSpace, Preconditioner
 from optimizers._model import LocalModel
 
 Result = TypeVar("Result")
@@ -97,9 +97,14 @@ def solve_or_descend(
     """Make the step in the way that suits the regime, and compile no way that cannot be taken."""
     is_stream = regime.has_changed & ~regime.is_settled
     if isinstance(preconditioner, Automatic):
-        if choice_on_stream(preconditioner, operator) is not preconditioner.kronecker:
+        chosen, kronecker = preconditioner.choose(operator), preconditioner.kronecker
+        # A batch with more outputs than there are parameters cannot be fitted to its noise.
+        if (
+            chosen == ParameterSpace()
+            or choice_on_stream(preconditioner, operator) is not kronecker
+        ):
             return solve()
-        if preconditioner.choose(operator) is not preconditioner.kronecker:
+        if chosen is not kronecker:
             # This batch is small enough to solve exactly. In float64 that is what the caller is
             # after, unless it is just the short last batch of an epoch.
             is_stream &= has_descended | (trees.scalar_dtype(operator.like).itemsize < 8)

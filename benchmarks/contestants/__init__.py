@@ -48,7 +48,6 @@ CONTESTANTS = {
     "muon": Contestant("optax_peers", "muon", warm_up_and_decay),
     "soap": Contestant("soap_peer", "soap", warm_up_and_decay),
     "adamw": Contestant("optax_peers", "adamw", warm_up_and_decay),
-    "psgd": Contestant("optax_peers", "psgd", warm_up_and_decay),
     "lbfgs": Contestant("optax_peers", "lbfgs"),
     "kfac": Contestant("kfac_peer", "kfac"),
     "somax_sgn": Contestant("somax_peers", "sgn", warm_up_and_decay),

@@ -18,16 +18,6 @@ def adamw(task: Task, batch_size: int) -> Stepper:
     return first_order(task, batch_size, lambda rate: optax.adamw(rate, weight_decay=0.01))
 
 
-def psgd(task, batch_size):
-    import optax._src
-    import optax.transforms._clipping as c
-
-    optax._src.clipping = c
-    from psgd_jax.kron import kron
-
-    return first_order(task, batch_size, kron)
-
-
 def muon(task: Task, batch_size: int, adam_fraction: float = 1.0) -> Stepper:
     """Muon, whose inner Adam runs at `adam_fraction` of the rate."""
 

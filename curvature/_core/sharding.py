@@ -93,19 +93,18 @@ def shard_count(array: Array, axis: int) -> int:
     return math.prod(sizes[name] for name in _axis_names(array)[axis])
 
 
-def mesh_axes(array: Array) -> tuple[Hashable, ...]:
-    """Return all the Explicit axes over which an array is sharded."""
-    return tuple(name for names in _axis_names(array) for name in names)
-
-
 def spread(tree: PyTree, *, like: Array) -> PyTree:
-    """Shard each leaf's first axis over the Explicit axes that shard `like`, if they divide it."""
-    names = mesh_axes(like)
+    """Shard each leaf's first axis over the mesh axes that shard `like`, if they divide it."""
+    given = _sharding(like)
+    if not isinstance(given, NamedSharding):
+        return tree
+    names = tuple(jax.tree.leaves(tuple(given.spec)))
+    devices = math.prod(given.mesh.shape[name] for name in names)
+    put = jax.sharding.reshard if isinstance(like, jax.core.Tracer) else jax.device_put
 
     def place(leaf: Array) -> Array:
-        if not names or len(leaf) % math.prod(_mesh(like).shape[name] for name in names):
-            return leaf
-        return jax.sharding.reshard(leaf, NamedSharding(_sharding(like).mesh, PartitionSpec(names)))
+        spec = PartitionSpec() if len(leaf) % devices else PartitionSpec(names)
+        return put(leaf, NamedSharding(given.mesh, spec)) if names else leaf
 
     return jax.tree.map(place, tree)
 

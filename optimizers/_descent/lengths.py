@@ -11,6 +11,8 @@ from optimizers._descent.whitening import mean_square
 _FALLBACK_SPREAD = 0.1
 # A layer that starts nearly at zero, such as a policy's head, must not stay there.
 _LEAST_OVER_TYPICAL = 0.25
+# One that starts at zero has all the way to go, as LoRA+ (Hayou et al., 2024) also found.
+_CONSTANT_OVER_TYPICAL = 3.0
 # Fine-tuning wants steps up to about ten times shorter than training from a random start.
 _MAX_CAUTION = 10.0
 
@@ -29,7 +31,7 @@ def unit_lengths(stacks: list[Stack], leaves: list[Array]) -> list[Array]:
     def of_tiles(stack: Stack, index: int) -> Array:
         spread, caution = measured[index]
         own = jnp.maximum(spread, _LEAST_OVER_TYPICAL * typical) / caution
-        of_layers = jnp.where(spread > 0, own, typical_length)
+        of_layers = jnp.where(spread > 0, own, _CONSTANT_OVER_TYPICAL * typical_length)
         return jnp.repeat(of_layers, stack.count(leaves[index]) // len(spread), axis=0)
 
     def of_stack(stack: Stack) -> Array:

@@ -80,16 +80,18 @@ def descend(
     *,
     with_momentum: Array | bool = True,
     is_usable: Array | bool = True,
+    checked: Array | float = 0.0,
 ) -> tuple[PyTree, Array, DescentState]:
     """Return the step at a learning rate of 1, whether the gradient was finite, and the state.
 
     A gradient with NaN or ∞, or one that is not `is_usable`, leaves the state as it was, and its
-    step must not be taken.
+    step must not be taken. `checked` is the part of the last step that a line search let through.
+    Only that raises the gain: a gradient also keeps its direction if the parameters are held still.
     """
     leaves = real_leaves(gradient)
     on_stacks = functools.partial(_descend, stacks_of(leaves))
     like = leaves, jnp.array(True), state
-    flags = jnp.asarray(with_momentum), jnp.asarray(is_usable)
+    flags = jnp.asarray(with_momentum), jnp.asarray(is_usable), jnp.asarray(checked)
     steps, is_finite, state = sharding.automatic(on_stacks, leaves, state, *flags, like=like)
     return from_real_leaves(steps, gradient), is_finite, state
 
@@ -100,12 +102,15 @@ def _descend(
     state: DescentState,
     with_momentum: Array,
     is_usable: Array,
+    checked: Array,
 ) -> tuple[list[Array], Array, DescentState]:
     gradients = [stack.gather(leaves) for stack in stacks]
     sizes = list(map(whitening.size_of, gradients))
     is_finite = is_usable & trees.all_finite(sizes)
     count = state.steps + is_finite.astype(jnp.int32)
-    learns = is_finite & ((count <= _EAGER_STEPS) | (count % _LEARNING_PERIOD == 0))
+    # Multiples of the golden ratio fall evenly and never in a cycle, as batches of tasks may.
+    phase = count.astype(jnp.uint32) * jnp.uint32(0x9E3779B9)
+    learns = is_finite & ((count <= _EAGER_STEPS) | (phase < 2**32 // _LEARNING_PERIOD))
     age = jnp.maximum(count, 1).astype(state.gain.dtype)
     ramp = jnp.minimum(age / _WARM_UP_STEPS, 1) * jnp.minimum(jnp.sqrt(_STEADY_STEPS / age), 1)
     rate = jnp.where(is_finite, _RATE * ramp, 0)
@@ -134,6 +139,7 @@ def _descend(
         steps |= stack.scatter(move, leaves)
     # A gradient that keeps its direction, and so its size in the momentum, is far from its goal.
     consistency = jnp.where(with_momentum, sum(consistent) / float(trees.size(gradients)), 0)
-    gain = jnp.maximum(state.gain * jnp.exp(_GAIN_RATE * (consistency - _CONSISTENT)), 1)
-    gain = jnp.where(is_finite, gain, state.gain)
+    trend = jnp.minimum(consistency, _CONSISTENT + checked) - _CONSISTENT
+    gain = jnp.clip(state.gain * jnp.exp(_GAIN_RATE * trend), 1, 1 / jnp.finfo(age.dtype).eps)
+    gain = jnp.where(is_finite, gain, state.gain).astype(age.dtype)
     return list(steps.values()), is_finite, DescentState(count, gain, list(learned))

@@ -7,15 +7,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from curvature.extend import PyTree, sharding, trees
+from curvature.extend import PyTree, trees
 
 # Tiles of 128 cost twice the arithmetic, and gained less than that.
 _WIDTH = 64
 # A narrow tile has a factor much larger than itself. Past this many numbers in all, and 4 for each
 # parameter, tiles are at most twice as long as they are wide.
 _SMALL_STATE = 2**22
-# The widest window that is taken for a convolution's: the patch of a vision transformer.
-_MAX_WINDOW = 16
+# An even window is taken for a convolution's only over as few channels as an image has. Otherwise
+# the pair is more likely layers and heads, or layers and experts.
+_IMAGE_CHANNELS = 4
 
 
 class Stack(NamedTuple):
@@ -68,14 +69,13 @@ class Stack(NamedTuple):
 
 
 def stacks_of(leaves: list[Array]) -> list[Stack]:
-    """Group the leaves by their tile, their dtype and their sharding."""
+    """Group the leaves by their tile and their dtype."""
 
     def grouped(max_aspect: int) -> list[Stack]:
         groups: dict[tuple[tuple[int, int], object], list[int]] = {}
         for index, leaf in enumerate(leaves):
             if leaf.size:
-                kind = leaf.dtype, sharding.mesh_axes(leaf)
-                groups.setdefault((_tile(leaf.shape, max_aspect), kind), []).append(index)
+                groups.setdefault((_tile(leaf.shape, max_aspect), leaf.dtype), []).append(index)
         return [Stack(tuple(members), tile) for (tile, _), members in groups.items()]
 
     def state_size(stack: Stack) -> int:
@@ -107,9 +107,9 @@ def as_matrices(shape: tuple[int, ...]) -> tuple[int, int, int]:
         first, second, third, last = shape[-4:]
         layers = math.prod(shape[:-4])
         # A square window is the smaller pair: Flax and Haiku put it first, Equinox last.
-        if 2 < first == second <= min(_MAX_WINDOW, max(third, last)):
+        if first == second <= max(third, last) and _is_window(first, third):
             return layers, first * second * third, last
-        if 2 < third == last <= min(_MAX_WINDOW, max(first, second)):
+        if third == last <= max(first, second) and _is_window(last, second):
             return layers, first, second * third * last
     lengths = [1, 1, 1] + [length for length in shape if length != 1]
     *leading, rows, columns = lengths
@@ -117,6 +117,10 @@ def as_matrices(shape: tuple[int, ...]) -> tuple[int, int, int]:
         # So many layers would be tiny. This is a projection onto (heads, features).
         return math.prod(leading[:-1]), leading[-1], rows * columns
     return math.prod(leading), rows, columns
+
+
+def _is_window(side: int, channels: int) -> bool:
+    return side > 2 and (side % 2 == 1 or channels <= _IMAGE_CHANNELS)
 
 
 def _tile(shape: tuple[int, ...], max_aspect: int) -> tuple[int, int]:

@@ -12,8 +12,8 @@ from jax import Array, lax
 
 # The weight of one gradient in the covariances that the factors undo. 0.1 to 0.3 do as well.
 _LEARNING_RATE = 0.2
-# Directions without a gradient would be stretched for good. 10 to 300 do as well.
-_MAX_STRETCH = 50.0
+# Directions without a gradient would be stretched for good. More slows rare rows down.
+_MAX_STRETCH = 10.0
 # A gradient counts as at most this many times the usual size, so a corrupt one is soon forgotten.
 _MAX_SURPRISE = 5.0
 # The weight of one gradient in the usual size.
@@ -69,6 +69,7 @@ def size_of(tiles: Array) -> Array:
 def normalized(tiles: Array, size: Array, usual: Array, is_finite: Array) -> tuple[Array, Array]:
     """Divide each tile by its usual size, and return the next such size. Zeros do not count."""
     is_sample = is_finite & (size >= jnp.finfo(size.dtype).tiny)
+    size = jnp.where(is_sample, size, 1)
     before = jnp.where(usual > 0, usual, size)
     surprise = jnp.clip(size / before, 1 / _MAX_SURPRISE, _MAX_SURPRISE)
     change = 1 + _SIZE_RATE * (surprise - 1)
@@ -85,6 +86,8 @@ def _nudged(factor: Array, white: Array, rate: Array) -> Array:
     _, rows, columns = white.shape
     eye = jnp.eye(rows, dtype=white.dtype)[None]
     excess = _times(white, white.mT) / columns + factor / _MAX_STRETCH - eye
+    # A covariance needs more columns than it has rows, so a narrow tile's takes more gradients.
+    rate *= min(1, columns / rows)
     # The norm bounds the largest eigenvalue, so E stays positive definite.
     rate = jnp.minimum(rate, 2 / rows * lax.rsqrt(mean_square(excess)))
     nudge = eye - rate / 4 * excess

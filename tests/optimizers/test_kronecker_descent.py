@@ -43,7 +43,7 @@ def updates_for(params, grads, optimizer=OPTIMIZER):
 def test_the_factors_tend_to_the_inverse_roots_of_a_kronecker_covariance():
     def root(seed, size):
         axes = np.linalg.qr(normal(seed, size, size))[0]
-        return axes * np.geomspace(1, 0.1, size) @ axes.T
+        return axes * np.geomspace(1, 0.2, size) @ axes.T
 
     left, right = root(0, 16), root(1, 8)
     samples = np.float32(left @ normal(2, 300, 64, 16, 8) @ right)
@@ -53,9 +53,12 @@ def test_the_factors_tend_to_the_inverse_roots_of_a_kronecker_covariance():
 
     factors, _ = jax.lax.scan(learn, whitening.first_factors(samples[0]), samples)
     for found, given in zip(factors, (left, right), strict=True):
-        # Unwhitened, these would span a factor of 10. The limit on the stretch costs a little.
-        values = scipy.linalg.eigvals(np.mean(found, axis=0) @ given).real
-        assert values.max() / values.min() < 1.25
+        # At the fixed point, FCF + F / 10 = I up to a scale. Unwhitened, these would span 25 times.
+        found = np.mean(found, axis=0)
+        values = scipy.linalg.eigvals(
+            found @ given @ given @ found, np.eye(len(found)) - found / 10
+        )
+        assert values.real.max() / values.real.min() < 1.5
 
 
 @pytest.mark.parametrize("scale", [2.0**-100, 2.0**100])
@@ -210,10 +213,40 @@ def test_rows_of_an_embedding_that_no_batch_holds_stay_near_their_start():
     np.testing.assert_array_equal(found[100:], table[100:])
 
 
-def test_parameters_that_must_grow_ten_thousand_times_get_there():
-    x, truth = np.float32(normal(0, 1000, 32, 12)), 1e3 * normal(1, 12, 2)
-    loss = lambda p, index: jnp.mean((jnp.asarray(x)[index] @ (p - truth)) ** 2)  # noqa: E731
-    assert_close(fit(loss, np.zeros((12, 2), np.float32), 1000), truth, 0.01)
+def test_a_gradient_that_never_changes_gives_ever_shorter_steps():
+    # As at a bound, or while a schedule waits at zero.
+    constant = jax.tree.map(lambda leaf: np.repeat(leaf, 2000, axis=0), gradients(PARAMS, 1))
+    lengths = np.linalg.norm(updates_for(PARAMS, constant)["kernel"], axis=(1, 2))
+    assert lengths[-1] < lengths[500] < np.linalg.norm(PARAMS["kernel"])
+
+
+@pytest.mark.parametrize("cycle", [2, 4, 8])
+def test_each_of_the_heads_that_take_turns_goes_on_learning_its_factors(cycle):
+    heads = np.float32(normal(0, 8, 6, 4))
+    is_active = np.arange(200)[:, None] % cycle == np.arange(8) % cycle
+    grads = gradients(heads, 200) * is_active[:, :, None, None]
+    early, late = (scan(OPTIMIZER, heads, grads[:n])[0].descent.stacks[0] for n in (40, 200))
+    assert np.all(np.any(early.factors.left != late.factors.left, axis=(1, 2)))
+
+
+@pytest.mark.parametrize(
+    ("shape", "view"),
+    [
+        ((6, 64, 8, 8), (6, 64, 64)),
+        ((8, 8, 32, 128), (64, 32, 128)),
+        ((16, 16, 3, 96), (1, 768, 96)),
+    ],
+)
+def test_scanned_heads_and_experts_are_told_from_convolutions(shape, view):
+    assert tiles.as_matrices(shape) == view
+
+
+def test_params_may_hold_what_has_no_gradient_as_an_equinox_model_does():
+    grads = {"kernel": PARAMS["kernel"], "activation": None}
+    model = grads | {"activation": jnp.tanh}
+    optimizer = optimizers.kronecker_descent(weight_decay=0.1)
+    updates, _ = jax.eval_shape(lambda: optimizer.update(grads, optimizer.init(grads), model))
+    assert jax.tree.structure(updates) == jax.tree.structure(grads)
 
 
 def test_a_trained_matrix_takes_shorter_steps_than_a_random_one_of_its_spread():

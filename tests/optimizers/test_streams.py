@@ -71,6 +71,12 @@ def test_no_step_raises_the_loss_on_its_own_batch_even_if_the_momentum_points_up
     assert loss(history[-1], batches[0]) < loss(START, batches[0])
 
 
+def test_parameters_that_must_grow_ten_thousand_times_get_there():
+    x = [normal(seed, EXAMPLES, INPUTS) for seed in range(600)]
+    params, _ = train([{"x": each, "y": 1e4 * each @ TRUTH} for each in x])[-1]
+    assert_close(params, 1e4 * TRUTH, 0.05)
+
+
 def test_on_a_fixed_batch_it_converges_at_a_constant_rate():
     batch = make_batch(10)
     best = np.linalg.lstsq(batch["x"], batch["y"])[0]
