@@ -40,13 +40,13 @@ OPTIMIZERS = {
 QUICK = {
     ("one_device", "default", True),
     ("pmap", "kronecker", True),
-    ("shard_map", "kronecker", False),
-    ("auto_batch", "diagonal", True),
     ("explicit_batch", "default", False),
-    ("explicit_params", "kronecker", False),
 }
 WITH_MICROBATCHES = "one_device", "shard_map", "auto_batch", "explicit_params", "mixed_params"
-SLOW = {(mode, name, mode in WITH_MICROBATCHES) for mode in MODES for name in OPTIMIZERS}
+SLOW = {(mode, name, mode in WITH_MICROBATCHES) for mode in MODES for name in OPTIMIZERS} | {
+    ("explicit_params", "kronecker", False),
+    ("shard_map", "kronecker", False),
+}
 
 
 def step_cases():
@@ -132,6 +132,7 @@ def test_a_summed_loss_a_given_gradient_and_a_curvature_batch_are_split_together
     assert_close(found, jax.jit(step)(PARAMS, (batch, small)), 1e-6)
 
 
+@pytest.mark.slow
 def test_two_processes_agree_to_the_bit_and_take_the_unsplit_steps(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"

@@ -31,7 +31,7 @@ def by_path(saved):
     return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(saved)}
 
 
-@pytest.mark.parametrize("name", slow_except(PRECONDITIONERS, fast=["kronecker"]))
+@pytest.mark.parametrize("name", slow_except(PRECONDITIONERS, fast=[]))
 def test_a_run_restored_in_a_new_process_ends_on_the_same_bits(name, tmp_path, pytestconfig):
     run = advance(name, start(name), SAVED_AT)
     (tmp_path / "flax").write_bytes(serialization.to_bytes(run))

@@ -15,11 +15,11 @@ QUICK = {
     "plain": {},
     "reused": dict(reuse=10),
     "constant": dict(offset=1e5),
-    "raw_pixels": dict(white=255.0),
     "corrupt": dict(corrupt_every=100),
 }
 SLOW = {
     "short_batch": dict(short_every=50),
+    "raw_pixels": dict(white=255.0, side=14, hidden=(64,)),
     "hinge": dict(hinge=True),
     "heads": dict(heads=4),
     "fine_tuning": dict(steps=200, pretraining=1000),
