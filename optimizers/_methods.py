@@ -99,7 +99,11 @@ class Descend:
             damped = weight * model.damping * trees.dot(vectors[0], vectors[0])
             return InPlane(jnp.stack([weight, 0 * weight]), damped, 0 * weight)
 
+        def measured() -> InPlane:
+            operator = model._operator_anew().damped(model.damping)
+            return best_in_plane(dataclasses.replace(model, operator=operator), vectors)
+
         # The branches return only scalars: whatever else passes through is copied.
-        choice = lax.cond(is_measured, lambda: best_in_plane(model, vectors), as_it_is)
+        choice = lax.cond(is_measured, measured, as_it_is)
         proposal = dataclasses.replace(proposal_in_plane(choice, vectors), _is_damped=is_measured)
         return model, proposal, state._replace(last_step=last._replace(descent=learned))

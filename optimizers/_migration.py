@@ -46,7 +46,7 @@ def _in_todays_format(stored: Any, like: HessianFreeState) -> Any:
     regime = like.last_step.regime._replace(
         **{new: _child(last, old) for new, old in _MOVED.items()},
         has_last=_child(stored, "count") > 0,
-        has_changed=_child(last, "changed_batches") > 0,
+        is_stream=_child(last, "changed_batches") > 0,
     )
     memory = {name: _child(last, name) for name in like.last_step._fields}
     fields = {name: _child(stored, name) for name in like._fields}

@@ -44,6 +44,8 @@ class LocalModel:
     _rounding: Array
     # step ↦ the first-order decrease that is lost when it is added to half-precision parameters
     _rounding_cost: Callable[[PyTree], Array]
+    # Linearizes again, for a branch whose activations the other steps should not have to keep.
+    _operator_anew: Callable[[], Operator]
     _checksum: Callable[[], Array]
     # The preconditioner's estimate of the mean eigenvalue without damping, if it has one.
     _mean_curvature: Array | None = None

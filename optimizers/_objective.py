@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from curvature import Operator
 from curvature.extend import (
     Expansion,
     Part,
@@ -53,7 +54,8 @@ class Objective:
         options = {**self.split_options, "context": context}
         forward_fn = _on_working_form(self.forward_fn, params)
         matrix_batch = batch if curvature_batch is None else curvature_batch
-        operator = self.curvature.operator(
+        linearized = functools.partial(
+            self.curvature.operator,
             forward_fn,
             self._loss_for_curvature(batch, curvature_batch),
             working,
@@ -61,7 +63,7 @@ class Objective:
             batch=matrix_batch,
             **options,
         )
-        expansion = None
+        operator, expansion = linearized(), None
         if keywords.get("value_fn") is not None:
             judged = _on_working_form(_with_keywords(keywords["value_fn"], keywords), params)
             problem = Problem(
@@ -99,8 +101,8 @@ class Objective:
             return problem.value(after(step)).astype(dtype)
 
         loss, loss_gradient, value_at = value, gradient, loss_at
+        decay = decay_per_leaf(self.weight_decay, self.weight_decay_mask, params)
         if decays(self.weight_decay):
-            decay = decay_per_leaf(self.weight_decay, self.weight_decay_mask, params)
 
             def penalty(point: PyTree) -> Array:
                 return trees.dot(point, jax.tree.map(trees.scale, decay, point)) / 2
@@ -110,14 +112,17 @@ class Objective:
 
             value += penalty(working)
             gradient = trees.add(gradient, jax.tree.map(trees.scale, decay, working))
-            operator = shifted_by_leaf(operator, decay)
+
+        def with_decay(operator: Operator) -> Operator:
+            return shifted_by_leaf(operator, decay) if decays(self.weight_decay) else operator
 
         at_stake = jnp.abs(value) + self.norm(jax.tree.map(jnp.multiply, gradient, working))
         return LocalModel(
             params=working,
             value=value,
             gradient=gradient,
-            operator=operator,
+            operator=with_decay(operator),
+            _operator_anew=lambda: with_decay(linearized()),
             damping=jnp.zeros((), dtype),
             inverse=None,
             value_at=value_at,

@@ -28,7 +28,7 @@ class Regime(NamedTuple):
         objective: The objective on the last batch, after its step.
         checksum: Of the last batch.
         has_last: Whether there has been a step.
-        has_changed: Whether the batch has ever changed.
+        is_stream: Whether the batch has changed before it had settled, and not settled since.
         changes: About how many steps in a row have had a new batch.
         repeats: How many steps in a row have had the last one, up to `_PATIENCE`.
     """
@@ -36,7 +36,7 @@ class Regime(NamedTuple):
     objective: Array
     checksum: Array
     has_last: Array
-    has_changed: Array
+    is_stream: Array
     changes: Array
     repeats: Array
 
@@ -70,13 +70,14 @@ def observe(
         raise TypeError(f"same_batch is {same_batch!r}. Pass True, False or None.")
     else:
         is_new = ~jnp.asarray(same_batch)
+    repeats = jnp.where(is_new, 0, jnp.minimum(last.repeats + 1, _PATIENCE))
     return Regime(
         objective=model.value,
         checksum=checksum,
         has_last=jnp.array(True),
-        has_changed=last.has_changed | is_new,
+        is_stream=(last.is_stream | (is_new & ~last.is_settled)) & (repeats < _PATIENCE),
         changes=jnp.where(is_new, jnp.minimum(last.changes + 1, _MAX_CHANGES), last.changes // 2),
-        repeats=jnp.where(is_new, 0, jnp.minimum(last.repeats + 1, _PATIENCE)),
+        repeats=repeats,
     )
 
 
@@ -95,7 +96,7 @@ def solve_or_descend(
     has_descended: Array,
 ) -> Result:
     """Make the step in the way that suits the regime, and compile no way that cannot be taken."""
-    is_stream = regime.has_changed & ~regime.is_settled
+    is_stream = regime.is_stream
     if isinstance(preconditioner, Automatic):
         chosen, kronecker = preconditioner.choose(operator), preconditioner.kronecker
         # A batch with more outputs than there are parameters cannot be fitted to its noise.

@@ -12,6 +12,7 @@ import pytest
 
 import curvature
 import optimizers
+from curvature.extend import trees
 from curvature.preconditioners import Automatic, Diagonal, Kronecker, Nystrom, SquaredGradients
 from tests import parallel
 from tests.collectives import collectives
@@ -147,7 +148,7 @@ def assert_formula_holds(memory, shapes, activations, *, descends):
     """Check the formulas of docs/devices.md for a float32 step that returns (params, state)."""
     size = sum(map(math.prod, shapes))
     params = [jax.ShapeDtypeStruct(shape, "float32") for shape in shapes]
-    of_descent = optax.tree.size(jax.eval_shape(optimizers.kronecker_descent().init, params))
+    of_descent = trees.size(jax.eval_shape(optimizers.kronecker_descent().init, params))
     assert of_descent <= max(4 * size, 2**22)
     factors = sum(n**2 for shape in shapes if len(shape) > 1 for n in shape if n <= 1024)
     state = memory.output_size_in_bytes / 4 - size - descends * of_descent

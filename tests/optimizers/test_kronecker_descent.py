@@ -12,6 +12,7 @@ import scipy.linalg
 
 import optimizers
 from benchmarks.tasks import transformer
+from curvature.extend import trees
 from optimizers._descent import tiles, whitening
 from tests.oracles import assert_close, flat, normal
 
@@ -274,7 +275,7 @@ def distilgpt2_shapes():
 )
 def test_the_state_is_at_most_four_times_the_parameters(shapes):
     params = [jax.ShapeDtypeStruct(shape, "float32") for shape in shapes]
-    assert optax.tree.size(jax.eval_shape(OPTIMIZER.init, params)) <= 4 * optax.tree.size(params)
+    assert trees.size(jax.eval_shape(OPTIMIZER.init, params)) <= 4 * trees.size(params)
 
 
 def test_the_number_of_matrix_products_does_not_grow_with_the_leaves():
