@@ -1,5 +1,6 @@
 """Settings for all tests. They must be in place before JAX starts its backend."""
 
+import gc
 import importlib.metadata
 import os
 
@@ -21,6 +22,10 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 import hypothesis
 import jax
 import pytest
+
+# Tracing makes many objects and few cycles, and under pytest each equation's traceback is long.
+gc.set_threshold(200_000, 50, 100)
+jax.config.update("jax_traceback_in_locations_limit", 0)
 
 hypothesis.settings.register_profile(
     "quick", max_examples=15, derandomize=True, deadline=None, database=None

@@ -94,6 +94,7 @@ def test_the_dense_matrix_is_that_of_all_examples_together():
     assert_close(gauss_newton(BATCHES).to_dense(), dense_gauss_newton())
 
 
+@pytest.mark.slow
 def test_solvers_run_over_a_dataset():
     G, b = gauss_newton(BATCHES).damped(0.1), normal(1, 24)
     expected = dense_gauss_newton() + 0.1 * np.eye(24)

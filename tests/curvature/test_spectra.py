@@ -137,6 +137,7 @@ def test_an_eigenvalue_with_many_copies_does_not_hide_one_just_beyond_it(k, max_
         np.testing.assert_allclose(found[converged], expected[converged], rtol=4e-4, atol=2e-5)
 
 
+@pytest.mark.slow
 def test_the_tools_run_under_shard_map():
     params, batch = parallel.make_params(), parallel.make_batch(12)
     runner = parallel.modes(4)["shard_map"]

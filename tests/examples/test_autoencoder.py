@@ -1,8 +1,10 @@
 import matplotlib.image
+import pytest
 
 from examples import autoencoder
 
 
+@pytest.mark.slow
 def test_the_demo_trains_with_both_optimizers_and_draws_the_picture(tmp_path, capsys):
     picture = tmp_path / "autoencoder.png"
     runs = autoencoder.main(seconds=0.5, picture=picture, widths=(4,), stride=100)

@@ -2,8 +2,12 @@ import importlib
 
 import pytest
 
+from tests.training import slow_except
 
-@pytest.mark.parametrize("framework", ["linen", "nnx", "equinox", "haiku"])
+
+@pytest.mark.parametrize(
+    "framework", slow_except(["linen", "nnx", "equinox", "haiku"], fast=["nnx"])
+)
 def test_the_example_learns_the_digits(framework):
     example = importlib.import_module(f"examples.with_{framework}")
     # Held-out images are normalized by the running statistics, so those must have moved too.

@@ -2,11 +2,13 @@ import jax
 import matplotlib.image
 import numpy as np
 import optax
+import pytest
 
 from examples import distilgpt2, spectrum, trust_region
 from tests import oracles
 
 
+@pytest.mark.slow
 def test_the_sharpness_grows_and_the_picture_is_drawn(tmp_path):
     history = spectrum.main(steps=200, width=8, images=50, picture=tmp_path / "spectrum.png")
     assert np.isfinite(history).all()
@@ -22,6 +24,7 @@ def test_the_policy_improves_in_steps_that_fill_the_trust_region():
     assert reports[-1].reward > reports[0].reward / 3
 
 
+@pytest.mark.slow
 def test_a_tiny_gpt2_has_the_eigenvalues_of_its_dense_matrices(capsys):
     config = {"n_layer": 1, "n_head": 2, "n_positions": 5, "layer_norm_epsilon": 1e-5}
     shapes = {"wte.weight": (7, 4), "wpe.weight": (5, 4)}

@@ -63,6 +63,7 @@ def test_the_migration_gives_the_layout_of_a_new_state_and_every_value_that_is_s
         )
 
 
+@pytest.mark.slow
 def test_the_migration_leaves_a_state_of_today_as_it_is(tmp_path):
     run = advance("kronecker", start("kronecker"), SAVED_AT)
     with ocp.StandardCheckpointer() as checkpointer:

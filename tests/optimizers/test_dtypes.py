@@ -95,6 +95,7 @@ def test_bfloat16_micro_batches_are_summed_and_solved_in_float32():
     np.testing.assert_allclose(solution, [1, 1 / 4], rtol=2**-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("storage", slow_except(["bfloat16", "float32"], fast=["bfloat16"]))
 def test_training_resumes_after_a_stall_at_the_rounding_of_bfloat16(storage):
     rnn_fn, loss_fn, _, batch = rnn(dtype=storage)

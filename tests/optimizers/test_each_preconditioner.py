@@ -39,7 +39,7 @@ def preconditioner(request, float64):
     return request.param
 
 
-# For tests that compile a step of their own.
+# For tests that compile a step of their own, or take hundreds.
 slow_but_for_the_default = pytest.mark.parametrize(
     "preconditioner",
     [PRECONDITIONERS[0], *(pytest.param(p, marks=pytest.mark.slow) for p in PRECONDITIONERS[1:])],
@@ -198,6 +198,7 @@ def test_an_infinite_loss_with_a_finite_gradient_is_skipped(preconditioner):
     assert_refused_cleanly(before, step(preconditioner, *before, batch=masked_label))
 
 
+@slow_but_for_the_default
 def test_a_thousand_steps_after_convergence_leave_everything_finite(preconditioner):
     params, state = train(preconditioner, 1060)[-1]
     assert np.isfinite(flat((params, state))).all()
@@ -206,6 +207,7 @@ def test_a_thousand_steps_after_convergence_leave_everything_finite(precondition
     assert np.abs(flat(params)).max() < 10
 
 
+@slow_but_for_the_default
 def test_training_resumes_on_new_data_long_after_convergence(preconditioner):
     moved = BATCH | {"y": (BATCH["y"] + 1) % 3}
     converged = train(preconditioner, 300)[-1]
@@ -230,6 +232,7 @@ def test_scaling_the_loss_scales_the_damping_and_leaves_the_steps(preconditioner
 # rank-deficient factors amplify to 3e-3 in float32. What is tested here is the range.
 @pytest.mark.parametrize("scale", [2.0**-30, 2.0**30])
 @pytest.mark.parametrize("chosen", PRECONDITIONERS[:2], ids=lambda value: type(value).__name__)
+@pytest.mark.slow
 def test_scaling_the_loss_leaves_the_steps_in_float32_too(chosen, scale):
     usual, scaled = (train(chosen, 4, scale=factor)[-1][0] for factor in (1.0, scale))
     assert usual["w"].dtype == np.float32
@@ -247,6 +250,7 @@ def step_on_20_000(preconditioner, params, state, **changes):
     return step(preconditioner, params, state, **arguments | changes)
 
 
+@pytest.mark.slow
 @slow_but_for_the_default
 def test_with_a_curvature_batch_steps_are_judged_on_the_whole_batch(preconditioner):
     params, state = start(preconditioner)
@@ -258,12 +262,14 @@ def test_with_a_curvature_batch_steps_are_judged_on_the_whole_batch(precondition
     assert_close(numpy_loss(params, examples(20_000)), least_loss(20_000), 1e-7)
 
 
+@pytest.mark.slow
 @slow_but_for_the_default
 def test_with_a_curvature_batch_the_own_gradient_is_that_of_the_whole_batch(preconditioner):
     found, _ = step_on_20_000(preconditioner, *start(preconditioner), grads=None)
     assert_close(found, step_on_20_000(preconditioner, *start(preconditioner))[0], 1e-7)
 
 
+@pytest.mark.slow
 @slow_but_for_the_default
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 @pytest.mark.parametrize("place", ["grads", "curvature_batch"])

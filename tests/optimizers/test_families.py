@@ -16,7 +16,7 @@ def assert_trains(name, **options):
     assert infos.loss[-1] < infos.loss[0] / 100
 
 
-@pytest.mark.parametrize("name", slow_except(FAMILIES, fast=["transformer", "rnn"]))
+@pytest.mark.parametrize("name", slow_except(FAMILIES, fast=["rnn"]))
 def test_the_family_trains_with_the_defaults(name):
     assert_trains(name)
 

@@ -44,6 +44,7 @@ def leaky_convolutions(activation=jax.nn.leaky_relu):
     return forward, mean_error, params, {"x": normal(6, 1, 12, 12), "y": BATCH["y"]}
 
 
+@pytest.mark.slow
 def test_rounding_and_kinks_that_spoil_float32_differences_are_no_finding():
     forward, loss_fn, params, batch = leaky_convolutions()
 
