@@ -113,7 +113,7 @@ def _descend(
     learns = is_finite & ((count <= _EAGER_STEPS) | (phase < 2**32 // _LEARNING_PERIOD))
     age = jnp.maximum(count, 1).astype(state.gain.dtype)
     ramp = jnp.minimum(age / _WARM_UP_STEPS, 1) * jnp.minimum(jnp.sqrt(_STEADY_STEPS / age), 1)
-    rate = jnp.where(is_finite, _RATE * ramp, 0)
+    rate = _RATE * ramp
 
     def advance(old: StackState, gradient: Array, size: Array) -> tuple[Array, Array, StackState]:
         sample, usual_size = whitening.normalized(gradient, size, old.usual_size, is_finite)
@@ -123,14 +123,17 @@ def _descend(
         squares = whitening.mean_square(direction)
         growth = jnp.minimum(jnp.sqrt(1 + whitening.mean_square(old.travel)), _MAX_GROWTH)
         # A reused batch passes for a trend. No tile moves further than noise would move it.
-        move = trees.scale(-rate, growth * lax.rsqrt(jnp.maximum(squares / _USUAL, 1))) * direction
-        travel = old.travel + jnp.diagonal(move, axis1=1, axis2=2)[:, None]
+        pace = trees.scale(-rate, growth * lax.rsqrt(jnp.maximum(squares / _USUAL, 1)))
+        diagonal = jnp.diagonal(direction, axis1=1, axis2=2)[:, None]
+        travel = jnp.where(is_finite, old.travel + pace * diagonal, old.travel)
         # A constant gradient gives a mean square of 1. What gives more is corrupt, and is dropped.
         trust = 1 / jnp.maximum(squares, 1)
         weight = jnp.where(is_finite, 1 - _MOMENTUM, 0)
         momentum = old.momentum + trees.scale(weight, trust * sample - old.momentum)
         consistent = jnp.sum(abs(momentum)).astype(age.dtype)
-        step = trees.scale(state.gain, old.lengths) * move
+        # A branch, since XLA would compile all that leads to a `where` once more for each leaf.
+        length = trees.scale(state.gain, old.lengths) * pace
+        step = lax.cond(is_finite, jnp.multiply, lambda _, x: jnp.zeros_like(x), length, direction)
         return step, consistent, StackState(old.lengths, travel, usual_size, momentum, factors)
 
     moves, consistent, learned = zip(*map(advance, state.stacks, gradients, sizes), strict=True)
