@@ -16,7 +16,7 @@ from benchmarks.tasks import TASKS, autoencoder
 from benchmarks.tasks.layers import dense, init_mlp
 from benchmarks.tasks.task import PyTree
 
-OURS = "kronecker_descent", "hessian_free"
+OURS = "kronecker_descent", "hessian_free", "hessian_free, same_batch=False"
 Model = tuple[Callable[..., PyTree], Callable[..., PyTree], PyTree, PyTree]
 
 
@@ -42,12 +42,12 @@ def seconds(name: str, model: Model) -> float:
     optimizer = {
         "muon": optax.contrib.muon(0.02, muon_weight_dimension_numbers=muon_axes),
         "kronecker_descent": optimizers.kronecker_descent(),
-        "hessian_free": optimizers.hessian_free(forward_fn, loss_fn),
-    }[name]
+    }.get(name, optimizers.hessian_free(forward_fn, loss_fn))
+    keywords = {"same_batch": False} if name == OURS[-1] else {}
 
     def step(params: PyTree, state: PyTree, batch: PyTree) -> tuple[PyTree, PyTree]:
         grads = jax.grad(lambda params: loss_fn(forward_fn(params, batch), batch))(params)
-        updates, state = optimizer.update(grads, state, params, batch=batch)
+        updates, state = optimizer.update(grads, state, params, batch=batch, **keywords)
         return optax.apply_updates(params, updates), state
 
     state = jax.eval_shape(optimizer.init, params)
