@@ -6,6 +6,8 @@ releases.
 """
 
 from curvature._core import sharding, trees, validation
+from curvature._core.basis import images_of_basis
+from curvature._core.closures import compiled, with_arrays_exposed
 from curvature._core.convolutions import with_fast_convolutions
 from curvature._core.expansion import ExpandedPart, Expansion
 from curvature._core.linearize import LinearMap, linearize
@@ -17,7 +19,7 @@ from curvature._core.problem import (
     check_reduction,
     without_aux,
 )
-from curvature._core.split import AxisName, Part, example_counts
+from curvature._core.split import AxisName, Part, Split, example_counts
 from curvature._core.trees import PyTree
 from curvature._operators.linear_operator import is_flat
 from curvature._operators.matrices import GaussNewtonOperator, HessianOperator
@@ -38,11 +40,14 @@ __all__ = [
     "Problem",
     "PyTree",
     "Reduction",
+    "Split",
     "anchored",
     "check_reduction",
     "choice_on_stream",
+    "compiled",
     "example_counts",
     "expansion_of",
+    "images_of_basis",
     "is_flat",
     "linearize",
     "sharding",
@@ -50,6 +55,7 @@ __all__ = [
     "solve_pulled",
     "trees",
     "validation",
+    "with_arrays_exposed",
     "with_fast_convolutions",
     "without_aux",
 ]

@@ -12,7 +12,10 @@ from optimizers._damping.levenberg_marquardt import LevenbergMarquardt
 from optimizers._damping.noise_aware import NoiseAware
 from optimizers._damping.protocol import DampingRule
 from optimizers._damping.review import Review
+from optimizers._fit.least_squares import least_squares
+from optimizers._fit.losses import Cauchy, Huber, SoftL1
 from optimizers._fit.minimize import FitResult, minimize
+from optimizers._fit.result import LeastSquaresResult
 from optimizers._hessian_free import hessian_free, martens_hessian_free
 from optimizers._kronecker_descent import kronecker_descent
 from optimizers._migration import migrate_state
@@ -28,6 +31,7 @@ from optimizers._structural import StructuralDamping
 __all__ = [
     "Armijo",
     "Backtracking",
+    "Cauchy",
     "Curvature",
     "DampingRule",
     "EmpiricalFisher",
@@ -37,6 +41,8 @@ __all__ = [
     "Hessian",
     "HessianFreeInfo",
     "HessianFreeState",
+    "Huber",
+    "LeastSquaresResult",
     "LevenbergMarquardt",
     "LineSearch",
     "LocalModel",
@@ -45,12 +51,14 @@ __all__ = [
     "Review",
     "SampledFisher",
     "SearchResult",
+    "SoftL1",
     "StepRule",
     "StructuralDamping",
     "Subspace",
     "cg_backtracking",
     "hessian_free",
     "kronecker_descent",
+    "least_squares",
     "martens_hessian_free",
     "migrate_state",
     "minimize",
