@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -61,10 +62,27 @@ class LocalModel:
     def _damped(self, damping: Array) -> Self:
         return dataclasses.replace(self, operator=self.operator.damped(damping), damping=damping)
 
+    def _restricted(self, is_free: PyTree, step: PyTree, gradient: PyTree) -> Self:
+        """Return the model of the free entries after a step, given the gradient of q there."""
+        inverse, whole = self.inverse, self.inverse
+        if whole is not None:
+            inverse = Inverse(lambda r: masked(is_free, whole(r)), iterations=whole.iterations)
+        return dataclasses.replace(
+            self,
+            gradient=masked(is_free, gradient),
+            operator=Operator(lambda v: masked(is_free, self.operator(v)), like=self.params),
+            inverse=inverse,
+            value_at=lambda further: self.value_at(trees.add(step, further)),
+        )
+
     def _predicted_decrease(self, step: PyTree, curvature: Array, rate: Array | float = 1) -> Array:
         """Return q(0) − q(rate·step) without damping, given the step's damped curvature."""
         undamped = curvature - self.damping * trees.dot(step, step)
         return -rate * trees.dot(self.gradient, step) - rate**2 * undamped / 2
+
+
+def masked(is_kept: PyTree, vector: PyTree) -> PyTree:
+    return jax.tree.map(lambda keep, x: jnp.where(keep, x, 0), is_kept, vector)
 
 
 def length(vector: PyTree) -> Array:

@@ -16,7 +16,7 @@ from optimizers._damping.protocol import AnyDampingRule, adapt
 from optimizers._damping.review import Review, review_step
 from optimizers._descent import step as descent
 from optimizers._fit.units import Fit
-from optimizers._fit.update import update_fit
+from optimizers._fit.update import Slope, update_fit
 from optimizers._hyperparameters import rate_at
 from optimizers._methods import Descend, Method, Solve
 from optimizers._migration import migrate_state
@@ -105,22 +105,22 @@ class Algorithm:
     def update(
         self,
         grads: PyTree,
-        state: HessianFreeState | Fit,
+        state: HessianFreeState | Fit | Slope,
         params: PyTree = None,
         *,
         same_batch: ArrayLike | None = None,
         **keywords: Any,
-    ) -> tuple[PyTree, HessianFreeState | Fit]:
-        """Only `minimize` passes a `Fit`."""
+    ) -> tuple[PyTree, HessianFreeState | Fit | Slope]:
+        """Only `minimize` passes a `Fit` or a `Slope`."""
         if params is None:
             raise ValueError("update needs params. Call update(grads, state, params, batch=batch).")
         params = validation.checked_params(params)
-        if not isinstance(state, Fit) and isinstance(state.last_step, LastStep):
+        if not isinstance(state, Fit | Slope) and isinstance(state.last_step, LastStep):
             state = migrate_state(state, self.init(params))
         # A state restored from a checkpoint holds NumPy arrays.
         state = jax.tree.map(jnp.asarray, state)
 
-        def step() -> tuple[PyTree, HessianFreeState | Fit]:
+        def step() -> tuple[PyTree, HessianFreeState | Fit | Slope]:
             count = state.state.count if isinstance(state, Fit) else state.count
             # The implementation is named, so that a run does not depend on jax.config.
             key = jax.random.fold_in(jax.random.key(0, impl="threefry2x32"), count)
@@ -128,6 +128,8 @@ class Algorithm:
             if isinstance(state, Fit):
                 return update_fit(self, state, params, keys, keywords)
             model = self.objective.local_model(params, grads, keys[0], keywords)
+            if isinstance(state, Slope):
+                return trees.zeros_like(params), state._replace(gradient=model.gradient)
             return self._step(model, state, keys[1], same_batch, is_fit=False)
 
         return with_fast_convolutions(step)

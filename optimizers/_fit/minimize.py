@@ -9,9 +9,13 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from curvature import Status
-from curvature.extend import PyTree, trees, validation
+from curvature.extend import PyTree, compiled, trees, validation
 from optimizers._damping.protocol import keep_in_range
+from optimizers._fit.bounds import Bounds, Box, checked_box
+from optimizers._fit.implicit import with_derivatives, without_derivatives
 from optimizers._fit.units import Fit, begin
+from optimizers._fit.update import Slope
+from optimizers._objective import as_update
 from optimizers._state import HessianFreeState
 
 _STALLED_STEPS = 2
@@ -31,7 +35,8 @@ class FitResult(NamedTuple):
         params: The last parameters.
         state: The optimizer's last state.
         status: A `curvature.Status`: `CONVERGED`, `MAX_ITERATIONS` if `max_steps` ran out, or
-            `NON_FINITE` if the loss or its derivatives are NaN or ∞ at `params`.
+            `NON_FINITE` if the loss or its derivatives are NaN or ∞ at `params`. That is also the
+            status, with NaN parameters, of a start outside bounds that were traced.
         steps: The number of updates.
     """
 
@@ -49,6 +54,7 @@ class _Carry(NamedTuple):
     steps: Array
     stalled_steps: Array
     non_finite_steps: Array
+    is_cornered: Array
     converged: Array
 
 
@@ -58,6 +64,7 @@ def minimize(
     *,
     batch: PyTree = None,
     context: Any = None,
+    bounds: Bounds | None = None,
     max_steps: int = 1000,
     rtol: ArrayLike | None = None,
 ) -> FitResult:
@@ -80,6 +87,10 @@ def minimize(
     its minimum. Very flat directions can still hide below the rounding, so use float64 or an exact
     preconditioner for an ill-conditioned fit.
 
+    `params` can be differentiated in either mode, with respect to the batch, the bounds and all
+    that the functions close over, by the implicit function theorem with the full Hessian. The
+    derivatives are NaN unless the fit has converged. The state counts as a constant.
+
     >>> import jax.numpy as jnp
     >>> import optimizers
     >>> optimizer = optimizers.hessian_free(lambda x: x**2, lambda square: (square - 2) ** 2)
@@ -91,14 +102,46 @@ def minimize(
         params: The starting point.
         batch: The data, passed to every update.
         context: Passed to every update.
+        bounds: `(lower, upper)`, each None, a scalar or a prefix tree of `params`. Equal bounds fix
+            a parameter. The model is never evaluated outside them.
         max_steps: The budget.
         rtol: The default is the square root of the rounding unit: 1.5e-8 in float64.
     """
-    params = validation.checked_params(params)
+    start = validation.checked_params(params)
+    box, keywords = checked_box(bounds, params), {"batch": batch, "context": context}
+
+    def fitted() -> FitResult:
+        fit = converge(optimizer, start, box, max_steps, rtol, keywords)
+
+        def gradient(point: PyTree) -> PyTree:
+            query = _with_own(fit.state, Slope(_own(fit.state).count, point))
+            _, answer = optimizer.update(None, query, as_update(point, start), **keywords)
+            return _own(answer).gradient
+
+        point = with_derivatives(trees.to_real(fit.params), gradient, box, fit.status)
+        return fit._replace(params=as_update(point, start))
+
+    return compiled(fitted)()
+
+
+def converge(
+    optimizer: optax.GradientTransformationExtraArgs,
+    params: PyTree,
+    box: Box | None,
+    max_steps: int,
+    rtol: ArrayLike | None,
+    keywords: dict[str, Any],
+) -> FitResult:
+    """The loop of `minimize` and `least_squares`. Its result has no derivatives."""
     max_steps = validation.checked_count("max_steps", max_steps)
     epsilon = trees.epsilon(params)
     tolerance = epsilon**0.5 if rtol is None else rtol
     validation.check_nonnegative("rtol", tolerance)
+
+    def moved(params: PyTree, updates: PyTree) -> PyTree:
+        if box is None:
+            return optax.apply_updates(params, updates)
+        return as_update(box.moved(trees.to_real(params), trees.to_real(updates)), params)
 
     def advance(carry: _Carry) -> _Carry:
         # Trials and measurements share the loop with steps, which keeps a second update out of the
@@ -108,7 +151,7 @@ def minimize(
         least = keep_in_range(jnp.full_like(damping, jnp.finfo(damping.dtype).tiny))
         given = before.state._replace(damping=jnp.where(is_trial, least, damping))
         given = _with_own(carry.state, before._replace(state=given))
-        updates, state = optimizer.update(None, given, carry.params, batch=batch, context=context)
+        updates, state = optimizer.update(None, given, carry.params, **keywords)
         fit = _own(state)
         info, last = fit.state.info, fit.state.last_step
         little, margin = tolerance * jnp.abs(info.loss), _margin(fit.state, carry, epsilon)
@@ -124,14 +167,20 @@ def minimize(
         stalled_steps = jnp.where(stalls & ~is_non_finite, carry.stalled_steps + 1, 0)
         # The fit may have left the scales at which it began.
         measures = is_non_finite | (stalled_steps >= _STALLED_STEPS)
+        # Where the curvature is singular at a minimum, an undamped step promises much for good. But
+        # the loss is then level, and even a slight step overshoots.
+        is_level = is_solved & (fit.tilt <= near * jnp.abs(info.loss))
+        overshoots = info.accepted & (info.reduction_ratio < 0) & (fit.reach <= near)
+        is_cornered = is_level & (gain <= little) & (overshoots | carry.is_cornered)
         after_step = carry._replace(
-            params=optax.apply_updates(carry.params, updates),
+            params=moved(carry.params, updates),
             state=_with_own(state, fit._replace(measures=measures, damping_factor=one)),
             first_loss=jnp.where(carry.steps == 0, info.loss, carry.first_loss),
             least_loss=jnp.fmin(carry.least_loss, info.loss),
             steps=carry.steps + 1,
             stalled_steps=stalled_steps,
             non_finite_steps=jnp.where(is_non_finite, carry.non_finite_steps + 1, 0),
+            is_cornered=is_cornered,
         )
 
         is_short = fit.length < last.rate * jnp.maximum(margin * tolerance, epsilon)
@@ -143,29 +192,55 @@ def minimize(
         # Two evaluations of the loss at one point may be compiled to round differently, and the
         # line search may then refuse every step.
         is_refusal_idle = is_solved & ~is_non_finite & (promises_little | is_noise)
+        converged = jnp.where(info.accepted, is_final, is_refusal_idle)
+        converged |= carry.is_cornered & is_level & (fit.fall <= little + fit.units.noise)
         after_trial = carry._replace(
+            params=trees.select(converged, _settled(carry.params, fit, near), carry.params),
             state=_with_own(carry.state, before._replace(damping_factor=_DAMPING_CUT * one)),
             stalled_steps=jnp.int32(0),
-            converged=jnp.where(info.accepted, is_final, is_refusal_idle),
+            converged=converged,
         )
         measured = before._replace(units=fit.units, measures=jnp.array(False))
         after_measuring = carry._replace(state=_with_own(carry.state, measured))
         after_update = trees.select(is_trial, after_trial, after_step)
-        return trees.select(before.measures, after_measuring, after_update)
+        return trees.select(fit.measures, after_measuring, after_update)
 
     def goes_on(carry: _Carry) -> Array:
         is_open = ~carry.converged & (carry.non_finite_steps < _NON_FINITE_STEPS)
         return is_open & (carry.steps < max_steps)
 
-    zero, state = jnp.int32(0), optimizer.init(params)
+    def run() -> FitResult:
+        is_valid = jnp.array(True) if box is None else box.contains(trees.to_real(params))
+        failures = jnp.int32(jnp.where(is_valid, 0, _NON_FINITE_STEPS))
+        zero, no, own = jnp.int32(0), jnp.array(False), _with_own(state, begin(_own(state), box))
+        start = _Carry(params, own, 0 * one, jnp.inf * one, zero, zero, failures, no, no)
+        end = lax.while_loop(goes_on, advance, start)
+        status = jnp.where(end.converged, Status.CONVERGED, Status.MAX_ITERATIONS)
+        status = jnp.where(end.non_finite_steps > 0, Status.NON_FINITE, status)
+        return FitResult(
+            params=jax.tree.map(lambda x: jnp.where(is_valid, x, jnp.nan), end.params),
+            state=_with_own(end.state, _own(end.state).state),
+            status=status.astype(jnp.int32),
+            steps=end.steps,
+        )
+
+    state = optimizer.init(params)
     one = jnp.ones_like(_own(state).damping)
-    state = _with_own(state, begin(_own(state)))
-    start = _Carry(params, state, 0 * one, jnp.inf * one, zero, zero, zero, jnp.array(False))
-    end = lax.while_loop(goes_on, advance, start)
-    status = jnp.where(end.converged, Status.CONVERGED, Status.MAX_ITERATIONS)
-    status = jnp.where(end.non_finite_steps > 0, Status.NON_FINITE, status)
-    state = _with_own(end.state, _own(end.state).state)
-    return FitResult(end.params, state, status.astype(jnp.int32), end.steps)
+    return without_derivatives(run)
+
+
+def _settled(params: PyTree, trial: Fit, near: Array) -> PyTree:
+    """Put on its bound what a trial puts there from nearby. Shortened steps never get there."""
+    if trial.box is None:
+        return params
+    point, step = trees.to_real(params), trial.state.last_step.memory
+    target = trial.box.moved(point, step)
+
+    def settled(x: Array, target: Array, is_on_bound: Array, peak: Array) -> Array:
+        return jnp.where(is_on_bound & (abs(target - x) <= near * peak), target, x)
+
+    point = jax.tree.map(settled, point, target, trial.box.touches(target), trial.peaks)
+    return as_update(point, params)
 
 
 def _margin(after_trial: HessianFreeState, fit: _Carry, epsilon: float) -> Array:
@@ -185,10 +260,10 @@ def _margin(after_trial: HessianFreeState, fit: _Carry, epsilon: float) -> Array
 
 
 def _is_ours(node: Any) -> bool:
-    return isinstance(node, HessianFreeState | Fit)
+    return isinstance(node, HessianFreeState | Fit | Slope)
 
 
-def _with_own(state: PyTree, own: HessianFreeState | Fit) -> PyTree:
+def _with_own(state: PyTree, own: HessianFreeState | Fit | Slope) -> PyTree:
     return jax.tree.map(lambda node: own if _is_ours(node) else node, state, is_leaf=_is_ours)
 
 

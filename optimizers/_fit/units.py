@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from curvature.extend import PyTree, trees
+from optimizers._fit.bounds import Box
 from optimizers._model import LocalModel
 from optimizers._objective import as_update
 from optimizers._state import HessianFreeState
@@ -48,47 +49,47 @@ class Fit(NamedTuple):
     length: Array
     reach: Array
     fall: Array
+    # The most that moving one parameter by its own size would gain, to first order.
+    tilt: Array
+    box: Box | None
 
 
-def begin(state: HessianFreeState) -> Fit:
+def begin(state: HessianFreeState, box: Box | None) -> Fit:
     zeros, one = trees.zeros_like(state.last_step.memory), jnp.ones_like(state.damping)
     units = Units(jax.tree.map(jnp.ones_like, zeros), one, 0 * one)
-    return Fit(state, units, jnp.array(True), one, zeros, one, one, one)
+    return Fit(state, units, jnp.array(True), one, zeros, one, one, one, one, box)
 
 
-def advance(
+def stepped(
     fit: Fit,
     params: PyTree,
     model: LocalModel,
     step: Callable[[HessianFreeState], tuple[PyTree, HessianFreeState]],
-    measure: Callable[[], Units],
 ) -> tuple[PyTree, Fit]:
-    """Measure the units or take a step. `model` and `step` are in φ, and the results in θ."""
+    """Take a step. `model` and `step` are in φ, and the results in θ."""
     units = fit.units.of_params
 
     def with_memory(state: HessianFreeState, convert: Callable) -> HessianFreeState:
         memory = jax.tree.map(convert, state.last_step.memory, units)
         return state._replace(last_step=state.last_step._replace(memory=memory))
 
-    def stepped() -> tuple[PyTree, Fit]:
-        scaled, state = step(with_memory(fit.state, jnp.divide))
-        updates = trees.multiply(trees.to_real(scaled), units)
-        slopes = trees.norm(_divided(model.gradient, units)), trees.norm(model.gradient)
-        info = state.info._replace(
-            step_norm=trees.norm(updates),
-            gradient_norm=state.info.gradient_norm * _ratio(*slopes),
-        )
-        peaks = jax.tree.map(lambda x, y: jnp.maximum(abs(x), y), trees.to_real(params), fit.peaks)
-        return as_update(updates, params), fit._replace(
-            state=with_memory(state._replace(info=info), jnp.multiply),
-            peaks=peaks,
-            length=_ratio(state.info.step_norm, trees.norm(model.params)),
-            reach=_largest(jax.tree.map(_ratio, updates, peaks)),
-            fall=model.value - state.last_step.regime.objective,
-        )
-
-    return lax.cond(
-        fit.measures, lambda: (trees.zeros_like(params), fit._replace(units=measure())), stepped
+    scaled, state = step(with_memory(fit.state, jnp.divide))
+    updates = trees.multiply(trees.to_real(scaled), units)
+    slopes = trees.norm(divided(model.gradient, units)), trees.norm(model.gradient)
+    info = state.info._replace(
+        step_norm=trees.norm(updates),
+        gradient_norm=state.info.gradient_norm * _ratio(*slopes),
+    )
+    peaks = jax.tree.map(lambda x, y: jnp.maximum(abs(x), y), trees.to_real(params), fit.peaks)
+    sizes = jax.tree.map(lambda peak, unit: peak / unit + fit.units.typical, peaks, units)
+    return as_update(updates, params), fit._replace(
+        state=with_memory(state._replace(info=info), jnp.multiply),
+        measures=jnp.array(False),
+        peaks=peaks,
+        length=_ratio(state.info.step_norm, trees.norm(model.params)),
+        reach=_largest(jax.tree.map(_ratio, updates, peaks)),
+        fall=model.value - state.last_step.regime.objective,
+        tilt=_largest(trees.multiply(model.gradient, sizes)),
     )
 
 
@@ -109,7 +110,7 @@ def measured(model: LocalModel, old: Units, is_free: bool, is_bound: Array, key:
 
     columns = lax.scan(add, trees.zeros_like(model.params), jax.random.split(key, _SAMPLES))[0]
     noise = (trees.epsilon(columns) / 2 * trees.norm(trees.multiply(columns, model.params))) ** 2
-    columns = _divided(columns, old.of_params)
+    columns = divided(columns, old.of_params)
     sizes = jax.tree.map(jnp.abs, trees.multiply(model.params, old.of_params))
     band = 1.0 if is_free and trees.size(sizes) <= _FEW_PARAMETERS else _BAND
     residual = jnp.sqrt(jnp.abs(model.value))
@@ -140,14 +141,14 @@ def measured(model: LocalModel, old: Units, is_free: bool, is_bound: Array, key:
     # With a curvature near 1, the squares of gradients and steps are as far in range as the loss.
     effect = _largest(trees.multiply(units, columns))
     typical = effect / jnp.clip(effect, 1 / band, band)
-    units = jax.tree.map(_power_of_two, trees.scale(1 / typical, units))
+    units = jax.tree.map(power_of_two, trees.scale(1 / typical, units))
     is_usable = ~is_bound & (typical > 0) & jnp.isfinite(typical + residual)
     units, typical = trees.select(is_usable, (units, typical), (old.of_params, old.typical))
     return Units(units, typical, jnp.where(jnp.isfinite(noise), noise, 0))
 
 
 def in_units(params: PyTree, units: Units) -> PyTree:
-    return as_update(_divided(trees.to_real(params), units.of_params), params)
+    return as_update(divided(trees.to_real(params), units.of_params), params)
 
 
 def on_units(forward_fn: Callable, units: Units) -> Callable:
@@ -158,12 +159,12 @@ def on_units(forward_fn: Callable, units: Units) -> Callable:
     return functools.update_wrapper(converted, forward_fn, assigned=(), updated=())
 
 
-def _power_of_two(x: Array) -> Array:
+def power_of_two(x: Array) -> Array:
     limit = jnp.finfo(x.dtype).maxexp - 2
     return jnp.ldexp(jnp.ones_like(x), jnp.clip(jnp.round(jnp.log2(x)), -limit, limit).astype(int))
 
 
-def _divided(tree: PyTree, other: PyTree) -> PyTree:
+def divided(tree: PyTree, other: PyTree) -> PyTree:
     return jax.tree.map(jnp.divide, tree, other)
 
 

@@ -16,7 +16,7 @@ from curvature.extend import (
     solve_pulled,
     trees,
 )
-from optimizers._model import LocalModel
+from optimizers._model import LocalModel, masked
 from optimizers._search.anderson import Secants, extrapolate, no_secants
 from optimizers._steps.protocol import Proposal
 
@@ -61,6 +61,8 @@ def find_bend(model: LocalModel, proposal: Proposal, max_rounds: int) -> PyTree:
         has_settled = (last.rounds > 0) & (jnp.abs(value - last.best_value) <= negligible)
 
         missed = solve_pulled(inverse, expansion, _miss_of_linear_model(expansion, bent))
+        if proposal._is_free is not None:
+            missed = masked(proposal._is_free, missed)
         image = -trees.flatten(missed)
         secants, candidate = extrapolate(last.secants, last.rounds, last.candidate, image)
         goes_on = (last.rounds < max_rounds) & (setbacks <= _MAX_SETBACKS) & ~has_settled

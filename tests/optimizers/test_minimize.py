@@ -176,3 +176,37 @@ def test_a_crawl_of_short_solves_is_not_convergence(calls, noise, iterations):
 def test_a_well_conditioned_fit_converges_at_one_iteration_a_step(noise):
     status, excess = kronecker_fit(3, noise, 1)
     assert status == Status.CONVERGED and excess < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("size", "options"),
+    [
+        (6, {}),
+        pytest.param(60, {}, marks=pytest.mark.slow),
+        pytest.param(6, {"learning_rate": 0.5}, marks=pytest.mark.slow),
+        pytest.param(40, {"preconditioner": None, "step_rule": None}, marks=pytest.mark.slow),
+    ],
+)
+def test_a_linear_fit_within_bounds_is_scipys_and_never_leaves_them(size, options):
+    seen = []
+
+    def forward_fn(params, batch):
+        jax.debug.callback(lambda x: seen.append((x.min(), x.max())), params)
+        return batch["x"] @ params
+
+    @jax.jit
+    def bounded_fit(batch):
+        optimizer = optimizers.hessian_free(forward_fn, loss_fn, **options)
+        return optimizers.minimize(optimizer, np.zeros(size), batch=batch, bounds=(0, 0.3))
+
+    for seed in range(5):
+        # The columns are alike, so that clipping the free solution would be far off.
+        x = normal(seed, 2 * size, size) + 2 * normal(seed + 10, 2 * size, 1)
+        y = x @ (0.15 + 0.3 * normal(seed + 20, size))
+        result = bounded_fit({"x": x, "y": y})
+        expected = scipy.optimize.lsq_linear(x, y, (0, 0.3), method="bvls", tol=1e-14)
+        assert result.status == Status.CONVERGED
+        assert_close(result.params, expected.x, 1e-6)
+        np.testing.assert_array_equal(np.isin(result.params, [0, 0.3]), expected.active_mask != 0)
+    jax.effects_barrier()
+    assert np.min(seen) >= 0 and np.max(seen) <= 0.3
