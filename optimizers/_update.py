@@ -16,7 +16,7 @@ from optimizers._damping.protocol import AnyDampingRule, adapt
 from optimizers._damping.review import Review, review_step
 from optimizers._descent import step as descent
 from optimizers._fit.units import Fit
-from optimizers._fit.update import Slope, update_fit
+from optimizers._fit.update import Slope, update_factored, update_fit
 from optimizers._hyperparameters import rate_at
 from optimizers._methods import Descend, Method, Solve
 from optimizers._migration import migrate_state
@@ -111,7 +111,7 @@ class Algorithm:
         same_batch: ArrayLike | None = None,
         **keywords: Any,
     ) -> tuple[PyTree, HessianFreeState | Fit | Slope]:
-        """Only `minimize` passes a `Fit` or a `Slope`."""
+        """Only fits pass a `Fit` or a `Slope`, and only `least_squares` passes `residuals`."""
         if params is None:
             raise ValueError("update needs params. Call update(grads, state, params, batch=batch).")
         params = validation.checked_params(params)
@@ -121,6 +121,8 @@ class Algorithm:
         state = jax.tree.map(jnp.asarray, state)
 
         def step() -> tuple[PyTree, HessianFreeState | Fit | Slope]:
+            if isinstance(state, Fit) and "residuals" in keywords:
+                return update_factored(self, state, params, keywords["residuals"])
             count = state.state.count if isinstance(state, Fit) else state.count
             # The implementation is named, so that a run does not depend on jax.config.
             key = jax.random.fold_in(jax.random.key(0, impl="threefry2x32"), count)

@@ -22,8 +22,7 @@ def covariance_of(
     norms = jnp.where(norms > 0, norms, 1)
     balanced = triangle / norms[None, :]
     _, values, axes = jnp.linalg.svd(lax.stop_gradient(balanced))
-    # The factor's rounding grows with the number of rows that are factored at once.
-    noise = residuals.epsilon * min(max(residuals.rows**0.5, 16), 256)
+    noise = residuals.rank_tolerance
     is_null = values <= noise * values[0]
     with jax.default_matmul_precision("highest"):
         # Unlike the SVD, this has a derivative at repeated singular values.

@@ -5,7 +5,7 @@ from typing import Self
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.linalg import solve_triangular
+from jax.scipy.linalg import cho_solve
 
 from curvature import Operator, Status, StoppingRule
 from curvature.extend import PyTree, trees
@@ -31,11 +31,13 @@ class FactoredModel(LocalModel):
     Attributes:
         triangle: A square R, such that the curvature is RᵀR.
         radius: How far each parameter may move in one step.
+        floor: The least √λ of each parameter.
         least: The step to the least of the damped model.
     """
 
     triangle: Array
     radius: Array
+    floor: Array
     least: Array
 
     @property
@@ -65,14 +67,9 @@ class FactoredModel(LocalModel):
 
     def _solve(self, damping: Array) -> Array:
         """By QR of R over √λ·I, which does not square the condition number."""
-        rounding = 4 * trees.epsilon(self.params) * jnp.linalg.norm(self.triangle, axis=0)
-        roots = jnp.maximum(jnp.sqrt(damping), rounding)
+        roots = jnp.maximum(jnp.sqrt(damping), self.floor)
         stacked = jnp.concatenate([self.triangle, jnp.diag(jnp.where(roots > 0, roots, 1))])
-        factor = jnp.linalg.qr(stacked, mode="r")
-        half = solve_triangular(factor, self.gradient, trans=1)
-        # Along a direction that the data leave open, the rounding of the gradient would steer.
-        is_noise = abs(half * jnp.diag(factor)) <= rounding * jnp.sqrt(self.value)
-        return -solve_triangular(factor, jnp.where(is_noise, 0, half))
+        return -cho_solve((jnp.linalg.qr(stacked, mode="r"), False), self.gradient)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,11 +91,13 @@ def factored_model(residuals: Residuals, point: Array, fit: Fit) -> tuple[Factor
     """Return the model in units that are measured anew, and those units."""
     cost, gradient, triangle = residuals.factored(point, CURVATURE_FLOOR)
     columns, size = column_norms(triangle), jnp.sqrt(2 * cost)
-    # What rounding the parameters once would do to the residuals.
-    blur = residuals.epsilon * length(columns * point)
+    blur = residuals.blur(triangle, point)
     peaks = jnp.maximum(abs(point), fit.peaks)
     units = _relative_units(columns, peaks, size, (blur / 2) ** 2)
     scales = units.of_params
+    # A column that depends on the others adds nothing but rounding, which would steer the step.
+    is_dependent = abs(jnp.diag(triangle)) <= residuals.rank_tolerance * columns
+    floor = jnp.where(is_dependent, residuals.epsilon**0.25, residuals.epsilon) * columns * scales
     if fit.box is not None:
         triangle = jnp.where(fit.box.holds(point, gradient)[None, :], 0, triangle)
     triangle, gradient = triangle * scales[None, :], gradient * scales
@@ -110,6 +109,7 @@ def factored_model(residuals: Residuals, point: Array, fit: Fit) -> tuple[Factor
         operator=operator,
         triangle=triangle,
         radius=jnp.where(peaks > 0, jnp.maximum(peaks / scales, units.typical / 2), jnp.inf),
+        floor=floor,
         least=jnp.zeros_like(point),
         damping=jnp.zeros_like(cost),
         inverse=None,

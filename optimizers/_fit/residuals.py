@@ -48,6 +48,11 @@ class Residuals:
     rows: int
     epsilon: float
 
+    @property
+    def rank_tolerance(self) -> float:
+        """The factor's relative rounding, which grows with the rows that are factored at once."""
+        return self.epsilon * min(max(self.rows**0.5, 16), 256)
+
     def values(self, point: Array, batch: PyTree = None) -> list[Array]:
         """Return each leaf as a matrix, whose rows are real numbers or a complex one's parts."""
         return [
@@ -68,6 +73,10 @@ class Residuals:
         linear = linearize(lambda x: (self.values(x, self.batch), None), point)
         return linear.pull_alone(self.weigh(linear.value).gradient)
 
+    def blur(self, triangle: Array, point: Array) -> Array:
+        """Return the change in the residuals that rounding each parameter could make."""
+        return self.epsilon * jnp.linalg.norm(column_norms(triangle) * point)
+
     def factored(self, point: Array, floor: float) -> Factored:
         """Factor J by QR, in memory that is bounded whatever the number of rows."""
         entries = self.rows * len(point)
@@ -86,7 +95,8 @@ class Residuals:
         joined = Factored(parts.cost.sum(), parts.gradient.sum(axis=0), _triangle(stacked))
         # A residual may depend on other examples than its own, as through a mean or a convolution.
         cost = self.cost(point)
-        is_wrong = abs(joined.cost - cost) > self.epsilon**0.75 * cost
+        rounding = jnp.sqrt(cost) * self.blur(joined.triangle, point)
+        is_wrong = abs(joined.cost - cost) > self.epsilon**0.75 * cost + rounding
         return lax.cond(is_wrong, whole, lambda: joined._replace(cost=cost))
 
     def _split(self, point: Array) -> Split | None:
@@ -127,7 +137,8 @@ class Residuals:
         divisors = jnp.where(norms > 0, norms, 1)
         values, axes = jnp.linalg.eigh(matrix / divisors[:, None] / divisors[None, :])
         roots = jnp.sqrt(jnp.where(values <= 64 * self.epsilon * values[-1], 0, values))
-        return Factored(cost, linear.pull(gradient), roots[:, None] * axes.T * norms[None, :])
+        root = roots[:, None] * axes.T * norms[None, :]
+        return Factored(cost, linear.pull(gradient), _triangle(root))
 
 
 def column_norms(matrix: Array) -> Array:

@@ -13,6 +13,7 @@ from optimizers._damping.protocol import keep_in_range
 from optimizers._fit import units
 from optimizers._fit.bounds import confined, frozen
 from optimizers._fit.factored import factored_model
+from optimizers._fit.residuals import Residuals
 from optimizers._fit.units import Fit, Units
 from optimizers._model import LocalModel, masked
 from optimizers._state import HessianFreeState
@@ -29,14 +30,19 @@ class Slope(NamedTuple):
     gradient: PyTree
 
 
+def update_factored(
+    algorithm: "Algorithm", fit: Fit, params: Array, residuals: Residuals
+) -> tuple[PyTree, Fit]:
+    """Take a step in units that the factored Jacobian gives for free. It samples nothing."""
+    model, found = factored_model(residuals, params, fit)
+    fit = fit._replace(units=found)
+    return _stepped(algorithm, fit, params, model, _held(fit, params, model), jax.random.key(0))
+
+
 def update_fit(
     algorithm: "Algorithm", fit: Fit, params: PyTree, keys: Array, keywords: dict[str, Any]
 ) -> tuple[PyTree, Fit]:
-    """Take a step, or measure the units. `least_squares` gives `residuals`, and gets both."""
-    if "residuals" in keywords:
-        model, found = factored_model(keywords["residuals"], params, fit)
-        fit = fit._replace(units=found)
-        return _stepped(algorithm, fit, params, model, _held(fit, params, model), keys[1])
+    """Take a step, or measure the units."""
 
     def model_with(is_held: PyTree) -> LocalModel:
         forward_fn = frozen(confined(algorithm.objective.forward_fn, fit.box), is_held)

@@ -9,6 +9,7 @@ import pytest
 
 import optimizers
 from tests.oracles import assert_close, normal
+from tests.test_precision import products
 
 pytestmark = pytest.mark.usefixtures("float64")
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -132,3 +133,13 @@ def test_a_model_with_one_mode_has_a_fit_with_derivatives(layer):
     cube = by_loop if layer == "while_loop" else by_rule
     slope = jax.grad(lambda y: optimizers.least_squares(lambda p: cube(p) - y, 1.0).params)
     assert_close(jax.jit(slope)(8.0), 1 / 12)
+
+
+@pytest.mark.slow
+def test_a_fit_and_its_derivative_ask_for_full_precision():
+    def summary(y):
+        fit = optimizers.least_squares(residuals, START, batch=y, bounds=(0, 5))
+        return fit.params.sum() + fit.covariance.sum()
+
+    found = [each.params["precision"] for each in products(jax.make_jaxpr(jax.grad(summary))(DATA))]
+    assert len(found) > 5 and set(found) == {(jax.lax.Precision.HIGHEST,) * 2}
