@@ -1,4 +1,4 @@
-"""Count the Jacobians that each solver needs to match NIST's certified parameters to 6 digits."""
+"""NIST's certified fits: the digits of `least_squares`, and the Jacobians that solvers need."""
 
 import argparse
 from collections.abc import Callable, Iterator
@@ -12,12 +12,15 @@ import optax
 from jax import Array
 from scipy.optimize import least_squares
 
+import optimizers
 from benchmarks.contestants.optimistix_peer import LevenbergMarquardt
 from benchmarks.report import RESULTS, markdown_table
 from benchmarks.tasks import strd
 from benchmarks.tasks.task import PyTree
+from curvature import Status
 
 DIGITS = 6
+CERTIFIED_DIGITS = 11
 MAX_STEPS = 2_000
 
 # Maps a start to iterates, of which the one at index k was reached with k Jacobians.
@@ -26,8 +29,6 @@ Fit = Callable[[np.ndarray], Iterator[np.ndarray]]
 
 def hessian_free(problem: strd.Problem) -> Fit:
     """Every step counts as a Jacobian, a refused one too."""
-    import optimizers
-
     optimizer = optimizers.hessian_free(problem.forward_fn, problem.loss_fn)
 
     @jax.jit
@@ -91,7 +92,6 @@ def jacobians_to_match(iterates: Iterator[np.ndarray], certified: np.ndarray) ->
 
 def compare(data: Path, solvers: list[str], problems: list[str]) -> str:
     """Run each solver from both starts of each problem, and return the table."""
-    jax.config.update("jax_enable_x64", True)
     runs: dict[str, list[int | None]] = {}
     for name in problems:
         problem = strd.load(data / "nist", name)
@@ -116,18 +116,50 @@ def compare(data: Path, solvers: list[str], problems: list[str]) -> str:
     )
 
 
+def digits(found: Array, certified: np.ndarray) -> float:
+    """Return the log relative error of the worst entry."""
+    error = np.max(abs(np.asarray(found) / certified - 1))
+    return -np.log10(np.maximum(error, 10.0**-CERTIFIED_DIGITS))
+
+
+def accuracy(data: Path, problems: list[str]) -> str:
+    """Fit each problem from both starts with the defaults, and return the table."""
+    rows, scores = [], []
+    for name in problems:
+        problem = strd.load(data / "nist", name)
+        solve = jax.jit(partial(optimizers.least_squares, problem.residuals))
+        for number, start in enumerate(problem.starts, 1):
+            fit = solve(start, batch=problem.batch)
+            pairs = (fit.params, problem.certified), (fit.standard_errors, problem.deviations)
+            scores.append([digits(*pair) for pair in pairs])
+            run, status = f"{name}, start {number}", Status(int(fit.status)).name
+            rows.append([run, status, fit.steps, *(f"{score:.1f}" for score in scores[-1])])
+    for label, reduce in ("Least", np.min), ("Mean", np.mean):
+        rows.append([f"**{label}**", "", "", *(f"{score:.2f}" for score in reduce(scores, axis=0))])
+    header = ["Run", "Status", "Steps", "Parameters", "Standard deviations"]
+    return (
+        f"# NIST StRD: accuracy\n\nCorrect digits of the worst entry, of {CERTIFIED_DIGITS} that "
+        f"are certified, from `least_squares`.\n\n{markdown_table(header, rows)}\n"
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="holds nist/")
     parser.add_argument("--solvers", nargs="+", choices=SOLVERS, default=list(SOLVERS))
     parser.add_argument("--problems", nargs="+", choices=strd.MODELS, default=list(strd.MODELS))
+    parser.add_argument("--accuracy", action="store_true", help="score least_squares instead")
     args = parser.parse_args()
-    table = compare(args.data, args.solvers, args.problems)
+    jax.config.update("jax_enable_x64", True)
+    if args.accuracy:
+        page, table = "nist_accuracy.md", accuracy(args.data, args.problems)
+    else:
+        page, table = "nist.md", compare(args.data, args.solvers, args.problems)
     print(table)
     # A partial run is for tuning, and must not replace the published table.
     if (set(args.solvers), set(args.problems)) == (set(SOLVERS), set(strd.MODELS)):
         RESULTS.mkdir(exist_ok=True)
-        (RESULTS / "nist.md").write_text(table)
+        (RESULTS / page).write_text(table)
 
 
 if __name__ == "__main__":

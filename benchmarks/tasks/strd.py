@@ -40,6 +40,7 @@ MODELS: dict[str, Callable[[Array, Array], Array]] = {
     "Chwirut2": lambda b, x: exp(-b[0] * x) / (b[1] + b[2] * x),
     "DanWood": lambda b, x: b[0] * x ** b[1],
     "ENSO": _enso,
+    "Eckerle4": lambda b, x: b[0] / b[1] * exp(-(((x - b[2]) / b[1]) ** 2) / 2),
     "Gauss1": _gauss,
     "Hahn1": _rational,
     "Kirby2": _rational,
@@ -57,6 +58,7 @@ class Problem(NamedTuple):
     name: str
     starts: np.ndarray  # NIST's two, one to a row
     certified: np.ndarray
+    deviations: np.ndarray  # of the parameters, also certified
     batch: dict[str, np.ndarray]
 
     def forward_fn(self, params: Array, batch: dict[str, Array]) -> Array:
@@ -72,6 +74,6 @@ class Problem(NamedTuple):
 def load(folder: Path, name: str) -> Problem:
     """Read NIST's file `name`.dat, whose observations begin on line 61."""
     text = (folder / f"{name}.dat").read_text()
-    table = np.array(re.findall(r"^\s*b\d+\s*=\s*(\S+)\s+(\S+)\s+(\S+)", text, re.MULTILINE), float)
+    table = np.array(re.findall(r"^\s*b\d+\s*=" + 4 * r"\s*(\S+)", text, re.MULTILINE), float)
     y, x = np.loadtxt(text.splitlines()[60:], unpack=True)
-    return Problem(name, table[:, :2].T, table[:, 2], {"x": x, "y": y})
+    return Problem(name, table[:, :2].T, table[:, 2], table[:, 3], {"x": x, "y": y})
