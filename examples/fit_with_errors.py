@@ -21,7 +21,7 @@ def line(params: dict[str, Array], x: Array) -> Array:
     return params["background"] + params["height"] / (1 + distance**2)
 
 
-def main(picture: Path = Path("error_band.png")) -> optimizers.LeastSquaresResult:
+def main(picture: Path = Path("fit_with_errors.png")) -> optimizers.LeastSquaresResult:
     rng, x = np.random.default_rng(0), np.linspace(0, 10, 60)
     y = line(TRUTH, x) + NOISE * rng.normal(size=len(x))
     y[[7, 38, 51]] += 2.5
