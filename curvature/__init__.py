@@ -26,6 +26,12 @@ from curvature._solvers.estimates import (
 )
 from curvature._solvers.inverse import inverse
 from curvature._solvers.stopping import Progress, RelativeProgress, Residual, StoppingRule
+from curvature._structured.dense import dense_form
+from curvature._structured.form import Form
+from curvature._structured.kronecker import diagonal_form, kronecker
+from curvature._structured.low_rank import low_rank
+from curvature._uses.influence import Influence, influence
+from curvature._uses.laplace import Posterior, laplace
 
 __all__ = [
     "CGResult",
@@ -34,8 +40,11 @@ __all__ = [
     "Eigenpairs",
     "Estimate",
     "Finding",
+    "Form",
+    "Influence",
     "LinearOperator",
     "Operator",
+    "Posterior",
     "Progress",
     "RelativeProgress",
     "Residual",
@@ -44,7 +53,9 @@ __all__ = [
     "StoppingRule",
     "check",
     "conjugate_gradient",
+    "dense_form",
     "diagonal",
+    "diagonal_form",
     "eigenpairs",
     "empirical_fisher",
     "fisher",
@@ -53,10 +64,14 @@ __all__ = [
     "gvp",
     "hessian",
     "hvp",
+    "influence",
     "inverse",
     "jacobian",
+    "kronecker",
+    "laplace",
     "likelihoods",
     "log_determinant",
+    "low_rank",
     "output_hessian",
     "preconditioners",
     "sampled_fisher",

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from curvature._core import sharding, trees
+from curvature._core.basis import side_by_side
 from curvature._core.trees import PyTree
 from curvature._core.validation import checked_count, is_array
 
@@ -27,6 +28,20 @@ def example_counts(batch: PyTree) -> dict[str, int]:
         for path, leaf in jax.tree.leaves_with_path(batch)
         if has_examples(leaf)
     }
+
+
+def map_examples(
+    fn: Callable[[PyTree], PyTree], tree: PyTree, at_once: int | None = None
+) -> PyTree:
+    """Stack what `fn` returns for each example of a tree, which it gets as a batch of one."""
+    leaves, structure = jax.tree.flatten(tree)
+
+    def on_example(example: dict[int, Array]) -> PyTree:
+        merged = [example[i][None] if i in example else leaf for i, leaf in enumerate(leaves)]
+        return fn(jax.tree.unflatten(structure, merged))
+
+    examples = {index: leaf for index, leaf in enumerate(leaves) if has_examples(leaf)}
+    return side_by_side(on_example, examples, at_once)
 
 
 class Part(NamedTuple):

@@ -1,6 +1,7 @@
 """Operators over more data than one batch can hold."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -10,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from curvature._core import trees
+from curvature._core import sharding, trees
 from curvature._core.closures import compiled
 from curvature._core.problem import AnchoredLoss, Reduction
 from curvature._core.split import Part, example_counts
 from curvature._core.trees import PyTree
 from curvature._core.validation import checked_params, is_array
-from curvature._operators.operator import Operator
+from curvature._operators.operator import OfBatch, Operator
 
 # Two passes whose losses differ by more than this saw different data, not different rounding.
 _PASS_TOLERANCE = 1e-4
@@ -60,14 +61,27 @@ class Dataset:
         if is_tuple or isinstance(self.batches, Mapping) or is_array(self.batches):
             raise TypeError("batches is a single batch. Pass it as batch=, or pass a list of them.")
         if self.progress:
-            _progress_bar()
+            progress_bar()
 
     def _read(self) -> Iterator[PyTree]:
         batches = self.batches
         if self.progress:
-            batches = _progress_bar()(batches, desc="product", unit="batch", leave=False)
+            batches = progress_bar()(batches, desc="product", unit="batch", leave=False)
+        is_empty = True
         for batch in batches:
+            is_empty = False
             yield jax.tree.map(_as_array, batch)
+        if is_empty:
+            raise ValueError("The Dataset gave no batches. Its __iter__ must start over.")
+
+
+def joined_over(batch: PyTree, fn: Callable[[PyTree], PyTree]) -> PyTree:
+    """Return `fn(batch)` or, for a `Dataset`, join the rows that `fn` gives for its batches."""
+    if not isinstance(batch, Dataset):
+        return fn(batch)
+    # Waiting for each batch keeps the device's queue from holding them all.
+    results = [sharding.replicated(jax.block_until_ready(fn(each))) for each in batch._read()]
+    return jax.tree.map(lambda *rows: jnp.concatenate(rows), *results)
 
 
 class BatchTerms(NamedTuple):
@@ -79,10 +93,14 @@ class BatchTerms(NamedTuple):
 
 
 class _Sums(NamedTuple):
-    product: PyTree
+    value: PyTree
     total: Array
     absolute_total: Array
     weight: Array
+
+
+_Steps = dict[Hashable, Callable[..., _Sums]]
+"""What adds a batch to the sums, compiled for each shape of batch."""
 
 
 class DatasetOperator(Operator):
@@ -98,11 +116,12 @@ class DatasetOperator(Operator):
         params: PyTree,
         reduction: Reduction,
     ) -> None:
-        steps: dict[Hashable, Callable[..., _Sums]] = {}
         first_pass: list[_Sums] = []
         first_lengths: dict[str, int] = {}
 
-        def add_batch(sums: _Sums, vector: PyTree, batch: PyTree, start: Array) -> _Sums:
+        def add_batch(
+            fn: OfBatch, sums: _Sums, argument: PyTree, batch: PyTree, start: Array
+        ) -> _Sums:
             results = []
 
             def placed_loss(outputs: PyTree, anchor: PyTree, part: Part) -> Any:
@@ -112,9 +131,9 @@ class DatasetOperator(Operator):
                 return results[-1]
 
             operator, total, weight = terms_of(placed_loss, batch)
-            product = trees.scale(weight, operator._apply(vector))
+            value = trees.scale(weight, fn(operator, argument, start))
             # A batch that is all padding has the matrix 0 / 0.
-            product = trees.select(weight == 0, trees.zeros_like(product), product)
+            value = trees.select(weight == 0, trees.zeros_like(value), value)
             is_scalar = not isinstance(results[0], tuple | list)
             if is_scalar and reduction == "sum":
                 weight = jnp.where(start == 0, weight, 0)
@@ -122,34 +141,40 @@ class DatasetOperator(Operator):
                 if not first_lengths:
                     first_lengths.update(example_counts(batch))
                 _check_same_proportions(first_lengths, example_counts(batch))
-            added = trees.add(sums, _Sums(product, total, jnp.abs(total), weight))
+            added = trees.add(sums, _Sums(value, total, jnp.abs(total), weight))
             return trees.cast_like(added, sums)
 
-        def matvec(vector: PyTree) -> PyTree:
-            zero = jnp.zeros((), trees.scalar_dtype(vector))
-            _refuse_tracers(vector, zero)
-            sums, start = _Sums(trees.zeros_like(vector), zero, zero, zero), 0
+        def one_pass(fn: OfBatch, steps: _Steps, value: PyTree, argument: PyTree) -> PyTree:
+            zero = jnp.zeros((), trees.scalar_dtype(value))
+            _refuse_tracers(argument, zero)
+            sums, start = _Sums(value, zero, zero, zero), 0
             # A solver switches jit off to run its loop in Python.
             with jax.disable_jit(False):
                 for batch in dataset._read():
-                    arguments = sums, vector, batch, np.int32(start)
+                    arguments = sums, argument, batch, np.int32(start)
                     leaves, structure = jax.tree.flatten(batch)
                     shape = structure, *map(jax.typeof, leaves)
                     if shape not in steps:
-                        steps[shape] = compiled(add_batch, *arguments)
+                        steps[shape] = compiled(functools.partial(add_batch, fn), *arguments)
                     # Waiting for the batch before keeps the device's queue from holding them all.
                     jax.block_until_ready(sums)
                     sums = steps[shape](*arguments)
                     start += _count(batch)
-            if start == 0:
-                raise ValueError("The Dataset gave no batches. Its __iter__ must start over.")
             if not first_pass:
-                first_pass.append(sums._replace(product=None))
+                first_pass.append(sums._replace(value=None))
             _check_same_data(first_pass[0], sums)
-            return trees.scale(1 / sums.weight, sums.product)
+            return trees.scale(1 / sums.weight, sums.value)
 
-        super().__init__(matvec, like=checked_params(params))
+        multiply = functools.partial(one_pass, lambda operator, v, _: operator._apply(v), {})
+        super().__init__(lambda v: multiply(trees.zeros_like(v), v), like=checked_params(params))
+        self._dataset, self._one_pass = dataset, one_pass
         _refuse_tracers(self.like)
+
+    def _count_batches(self) -> int:
+        return sum(1 for _ in self._dataset._read())
+
+    def _over_batches(self, fn: OfBatch, zero: PyTree, argument: PyTree) -> PyTree:
+        return self._one_pass(fn, {}, zero, argument)
 
 
 def _count(batch: PyTree) -> int:
@@ -197,7 +222,7 @@ def _check_same_data(first: _Sums, last: _Sums) -> None:
         )
 
 
-def _progress_bar() -> Callable[..., Iterable[PyTree]]:
+def progress_bar() -> Callable[..., Any]:
     try:
         from tqdm.auto import tqdm
     except ImportError as error:

@@ -16,7 +16,7 @@ from jax import Array
 from curvature._core import sharding
 from curvature._core.probes import row_keys
 from curvature._core.problem import AnchoredLoss, Reduction, checked_loss
-from curvature._core.split import Part, example_counts, has_examples
+from curvature._core.split import Part, example_counts, map_examples
 from curvature._core.trees import PyTree
 from curvature._core.validation import checked_count, is_array, is_inexact
 from curvature.likelihoods import FromKL, Likelihood
@@ -113,21 +113,17 @@ def _terms(scores: list[Array], outputs: list[Array], anchors: list[Array]) -> l
 
 
 def _weights_by_example(loss: AnchoredLoss, anchor: PyTree, part: Part) -> Array:
-    leaves, structure = jax.tree.flatten((anchor, part.batch))
-    split = {index: leaf for index, leaf in enumerate(leaves) if has_examples(leaf)}
-    if part.batch is None or len(set(map(len, split.values()))) > 1:
+    if part.batch is None or len(set(example_counts((anchor, part.batch)).values())) > 1:
         raise ValueError(
             "empirical_fisher finds the weight of each example by calling loss_fn on it alone, "
             "which needs batch= with one common length. Pass that, or return a scalar loss."
         )
 
-    def weight_of(example: dict[int, Array]) -> Array:
-        outputs, batch = jax.tree.unflatten(
-            structure, [example[i][None] if i in example else leaf for i, leaf in enumerate(leaves)]
-        )
+    def weight_of(example: tuple[PyTree, PyTree]) -> Array:
+        outputs, batch = example
         return jnp.asarray(loss(outputs, outputs, part._replace(batch=batch))[1])
 
-    return jax.vmap(weight_of)(split)
+    return map_examples(weight_of, (anchor, part.batch))
 
 
 def _weights_of(likelihood: Likelihood, part: Part, term: Array) -> Array | None:

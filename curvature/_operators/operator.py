@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
@@ -12,11 +12,15 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from curvature._core import trees
+from curvature._core.closures import compiled
 from curvature._core.expansion import Expansion
 from curvature._core.linearize import LinearMap
 from curvature._core.trees import PyTree
 from curvature._core.validation import check_nonnegative, checked_like
 from curvature._operators.linear_operator import LinearOperator, check_real_scalar, check_summable
+
+OfBatch = Callable[["Operator", PyTree, ArrayLike], PyTree]
+"""(a batch's operator, argument, the place of its first example) ↦ something linear in it."""
 
 
 class Operator(LinearOperator):
@@ -119,6 +123,15 @@ class Operator(LinearOperator):
         """Return the matrix without its shift as Σ factor·operator, where no operator is a sum."""
         return [(1, self)]
 
+    def _count_batches(self) -> int:
+        return 1
+
+    def _over_batches(self, fn: OfBatch, zero: PyTree, argument: PyTree) -> PyTree:
+        """Return what `fn` would give on the whole data, shaped as `zero`, in one pass over it."""
+        if self._is_streamed:
+            return fn(self, argument, 0)
+        return compiled(lambda: fn(self, argument, 0))()
+
     def _expansion(self) -> Expansion:
         """Return the Gauss-Newton structure that preconditioners are built from."""
         raise TypeError(
@@ -188,6 +201,12 @@ def as_symmetric(operator: Operator | LinearMap, like: PyTree) -> Operator:
             "pytree shaped as its vectors."
         )
     return Operator(operator, like=like)
+
+
+def over_batches(operator: Operator, fn: OfBatch, zero: PyTree, argument: PyTree = None) -> PyTree:
+    """Add up `fn` over the terms of an operator and over their batches, as their matrices add."""
+    terms = operator._summands()
+    return _sum([trees.scale(c, term._over_batches(fn, zero, argument)) for c, term in terms])
 
 
 def loops_for(operator: Operator | LinearMap) -> contextlib.AbstractContextManager[Any]:

@@ -17,6 +17,7 @@ from curvature._core.validation import checked_like
 from curvature._operators.linear_operator import is_flat
 from curvature._operators.operator import Operator, check_symmetric, loops_for
 from curvature._solvers.stopping import Progress, Residual, StoppingRule
+from curvature._structured.form import Form
 
 
 class Status(enum.IntEnum):
@@ -95,7 +96,7 @@ def conjugate_gradient(
         b: Any pytree. For an `Operator`, a pytree like its parameters or one flat vector.
         x0: A starting point, in the form of `b`. The default is zero, which also replaces a start
             so far off that cancelling it would cost half of the digits.
-        preconditioner: A positive definite function r ↦ M⁻¹r with M ≈ A, on the form of `b`.
+        preconditioner: A `Form` M ≈ A, or a positive definite function r ↦ M⁻¹r shaped as `b`.
         max_iterations: The budget.
         rtol: Stop when ‖b − Ax‖ ≤ rtol·‖b‖.
         stopping_rule: Replaces `max_iterations` and `rtol`; for example `RelativeProgress()`.
@@ -112,7 +113,7 @@ def conjugate_gradient(
         'CONVERGED'
     """
     check_symmetric(operator)
-    check_preconditioner(preconditioner)
+    preconditioner = checked_preconditioner(preconditioner)
     if not jax.tree.leaves(b):
         raise ValueError("b has no leaves. Pass the right side as an array or a pytree of arrays.")
     rule = stopping_rule or Residual(rtol=rtol, max_iterations=max_iterations)
@@ -247,12 +248,14 @@ class _IterateKeeper:
         return jax.tree.map(fill, end.iterates, end.solution)
 
 
-def check_preconditioner(preconditioner: object) -> None:
+def checked_preconditioner(preconditioner: LinearMap | None) -> LinearMap | None:
+    """Return r ↦ M⁻¹r. A form is M itself."""
     if preconditioner is not None and not callable(preconditioner):
         raise TypeError(
             f"preconditioner is of type {type(preconditioner).__name__}, which cannot be called. "
-            "Pass a function r ↦ M⁻¹r, such as preconditioner.inverse(state, operator)."
+            "Pass a form, or a function r ↦ M⁻¹r such as preconditioner.inverse(state, operator)."
         )
+    return preconditioner.solve if isinstance(preconditioner, Form) else preconditioner
 
 
 def _as_inexact(leaf: ArrayLike) -> Array:

@@ -14,7 +14,7 @@ from curvature._core.trees import PyTree
 from curvature._core.validation import checked_like
 from curvature._operators.operator import Operator, as_symmetric, loops_for
 from curvature._solvers import units
-from curvature._solvers.cg import Status, check_preconditioner, conjugate_gradient
+from curvature._solvers.cg import Status, checked_preconditioner, conjugate_gradient
 from curvature._solvers.implicit import solve_implicitly
 from curvature._solvers.stopping import Residual
 
@@ -47,7 +47,7 @@ def inverse(
     Args:
         operator: An `Operator`, or a function v ↦ Av.
         like: For a function, a pytree shaped as its vectors.
-        preconditioner: A positive definite function r ↦ M⁻¹r with M ≈ A, on pytrees.
+        preconditioner: A `Form` M ≈ A, or a positive definite function r ↦ M⁻¹r on pytrees.
         max_iterations: The budget of each run of CG.
         rtol: A solve has converged when ‖b − Ax‖ ≤ rtol·‖b‖, in those units.
 
@@ -60,7 +60,7 @@ def inverse(
         0.5 -0.25
     """
     matrix = as_symmetric(operator, like)
-    check_preconditioner(preconditioner)
+    preconditioner = checked_preconditioner(preconditioner)
     rule = Residual(rtol=rtol, max_iterations=max_iterations)
 
     # A complex operator is symmetric only as a matrix on real and imaginary parts.

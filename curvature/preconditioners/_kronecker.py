@@ -1,7 +1,6 @@
 """A Kronecker-factored preconditioner that needs nothing but the shapes of the parameters."""
 
 import dataclasses
-import functools
 import math
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ from curvature._core import sharding, trees
 from curvature._core.trees import PyTree
 from curvature._core.validation import MEMORY_BUDGET, check_fraction, check_memory, checked_count
 from curvature._operators.operator import Operator
+from curvature._structured.kronecker import PerAxis, axis_covariance, other_axes, rotate
 from curvature.preconditioners._diagonal import divide, running_mean
 from curvature.preconditioners._protocol import Inverse, on_vectors_of, shifts_of
 
@@ -28,9 +28,6 @@ _WHITENING_FLOOR = 0.01
 # factor's eigenvalues instead, with a little of the old variances where those are still zero.
 _FIRST_SAMPLES = 16
 _FIRST_CARRIED = 0.01
-
-PerAxis = tuple[Array | None, ...]
-"""A square matrix for each axis of a leaf, or None where the axis is not factored."""
 
 
 class LeafState(NamedTuple):
@@ -107,7 +104,7 @@ class Kronecker:
             profiles = [divide(variances, leaf.mean_variance) for variances in leaf.variances]
             outer = sharding.automatic(_outer, profiles, like=vector) if profiles else 1
             diagonal = leaf.mean_variance * outer + shift
-            return _rotate(divide(_rotate(vector, leaf.bases), diagonal), leaf.bases, back=True)
+            return rotate(divide(rotate(vector, leaf.bases), diagonal), leaf.bases, back=True)
 
         def apply(residual: PyTree) -> PyTree:
             vectors, structure = jax.tree.flatten(residual)
@@ -133,7 +130,7 @@ class Kronecker:
         return LeafState(bases, trees.zeros_like(bases), variances, jnp.zeros((), leaf.dtype))
 
     def _learn(self, leaf: LeafState, sample: Array, count: Array) -> LeafState:
-        rotated = _rotate(sample, leaf.bases)
+        rotated = rotate(sample, leaf.bases)
         squares = rotated**2
         mean = squares.sum() / max(sample.size, 1)
         variances = [_axis_mean(squares, axis) for axis in range(sample.ndim)]
@@ -146,7 +143,7 @@ class Kronecker:
 
         def next_factor(axis: int, factor: Array) -> Array:
             others = [None if other == axis else w for other, w in enumerate(whiteners)]
-            covariance = _axis_covariance(rotated * _outer(others), axis)
+            covariance = axis_covariance(rotated * _outer(others), axis)
             # A factor remembers at least one period, and twice as many columns as it has rows.
             memory = max(_turning_period(len(factor)), 2 * factor.size / sample.size)
             return running_mean(factor, covariance, count, max(1 - 1 / memory, self.decay**2))
@@ -161,20 +158,11 @@ class Kronecker:
         return LeafState(leaf.bases, factors, *means)
 
 
-def _other_axes(array: Array, axis: int) -> tuple[int, ...]:
-    return tuple(other for other in range(array.ndim) if other != axis)
-
-
 def _axis_mean(array: Array, axis: int) -> Array:
-    others = _other_axes(array, axis)
+    others = other_axes(array, axis)
     mean = array.sum(others) / max(math.prod(array.shape[other] for other in others), 1)
     # The variances of a vector are as large as the vector, and stay sharded as it is.
     return sharding.replicated(mean) if others else mean
-
-
-def _axis_covariance(array: Array, axis: int) -> Array:
-    others = _other_axes(array, axis)
-    return sharding.along(axis, lambda x: trees.contract(x, x, (others, others)), array)
 
 
 def _outer(vectors: list[Array] | list[Array | None]) -> Array | int:
@@ -193,7 +181,7 @@ def _allowance_for_sparsity(sample: Array, axis: int) -> Array:
     The allowance nears the variance of a touched row as those become rare, and is negligible where
     most rows are touched.
     """
-    touched = jnp.any(sample != 0, _other_axes(sample, axis)).sum().astype(sample.dtype)
+    touched = jnp.any(sample != 0, other_axes(sample, axis)).sum().astype(sample.dtype)
     fraction = jnp.maximum(touched, 1) / max(sample.shape[axis], 1)
     return (1 - fraction) ** 4 / fraction
 
@@ -203,25 +191,6 @@ def _whitener(variances: Array) -> Array:
     relative = jnp.where(variances.mean() > 0, variances / variances.mean(), 1)
     weights = 1 / (relative + _WHITENING_FLOOR)
     return jnp.sqrt(weights / (weights * relative).mean())
-
-
-def _rotate(array: Array, bases: PerAxis, *, back: bool = False) -> Array:
-    """Express an array in the bases of its axes or, with `back`, undo that."""
-
-    def rotate_axis(axis: int, array: Array, basis: Array) -> Array:
-        if axis == 0 and not back and array.size < len(basis) ** 2 / 8:
-            # XLA's CPU backend is slow to multiply by a transpose, so the small operand takes it.
-            moved = lax.optimization_barrier(jnp.moveaxis(array, 0, -1))
-            return jnp.moveaxis(lax.optimization_barrier(trees.contract(moved, basis)), -1, 0)
-        if axis == 0:
-            return trees.contract(basis, array, (int(back), 0))
-        return jnp.moveaxis(trees.contract(array, basis, (axis, int(back))), -1, axis)
-
-    for axis, basis in enumerate(bases):
-        if basis is not None:
-            rotation = functools.partial(rotate_axis, axis)
-            array = sharding.along(axis, rotation, array, basis, like=array)
-    return array
 
 
 def _turning_period(size: int) -> int:

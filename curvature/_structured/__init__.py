@@ -1,0 +1,1 @@
+"""Forms of an operator that can be kept, solved with and sampled from."""

@@ -1,0 +1,126 @@
+"""Second moments of random vectors whose covariance is a Gauss-Newton or Fisher matrix."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from curvature._core import sharding, trees
+from curvature._core.convolutions import with_fast_convolutions
+from curvature._core.expansion import ExpandedPart, Expansion
+from curvature._core.probes import ExampleAxes, random_signs
+from curvature._core.problem import Outputs
+from curvature._core.trees import PyTree
+from curvature._operators.operator import Operator, over_batches
+
+Moments = Callable[[list[Array], PyTree], PyTree]
+"""(leaves of a stack of samples, argument) ↦ the sum over the stack of something quadratic."""
+
+# Samples are drawn in stacks of at most this many numbers, each after one forward pass.
+_STACK_ENTRIES = 2**24
+# H is factored where its blocks hold at most this many numbers for an example: 128 classes.
+_BLOCK_ENTRIES = 2**14
+# From here on, a pass over all examples for each sample is too dear, and a micro-batch must do.
+_MANY_EXAMPLES = 2048
+
+
+def expected(
+    moments: Moments, zero: PyTree, argument: PyTree, operator: Operator, key: Array, count: int
+) -> PyTree:
+    """Return the mean of `moments` over at least `count` samples. It is shaped as `zero`.
+
+    Second moments add up over terms and batches, so each has samples of its own.
+    """
+    total = zero
+    for index, (factor, term) in enumerate(operator._summands()):
+        if not isinstance(factor, jax.core.Tracer) and np.asarray(factor) < 0:
+            raise ValueError(
+                f"A term of the operator has the factor {factor}, and a negative matrix cannot be "
+                "sampled. Use dense_form."
+            )
+        of_batch = functools.partial(_of_batch, moments, zero, -(-count // term._count_batches()))
+        mean = over_batches(term, of_batch, zero, (argument, jax.random.fold_in(key, index)))
+        total = trees.add_scaled(total, factor, mean)
+    return total
+
+
+def _of_batch(
+    moments: Moments, zero: PyTree, count: int, term: Operator, given: PyTree, start: ArrayLike
+) -> PyTree:
+    if not term._has_model:
+        raise TypeError(
+            "kronecker and diagonal_form sample a model, and this operator is known by its "
+            "products alone. Build it with gauss_newton or fisher, or use low_rank or dense_form."
+        )
+    (argument, key), expansion = given, term._expansion()
+    split = expansion.split
+    parts = 1
+    if split.microbatch_size and split.size * split.devices >= _MANY_EXAMPLES:
+        parts = split.devices * -(-split.size // split.microbatch_size)
+    count = -(-count // parts)
+    stacks = -(-count // max(_STACK_ENTRIES // trees.size(expansion.problem.params), 1))
+    keys = jax.random.split(jax.random.fold_in(key, start), (stacks, -(-count // stacks)))
+
+    def add_stack(total: PyTree, keys: Array) -> tuple[PyTree, None]:
+        draw = functools.partial(_samples, expansion, keys)
+        if parts == 1:
+            return trees.add(total, moments(expansion.sum(draw), argument)), None
+        return trees.add(total, expansion.sum(lambda piece: moments(draw(piece), argument))), None
+
+    total = with_fast_convolutions(lambda: lax.scan(add_stack, trees.zeros_like(zero), keys)[0])
+    return trees.scale(1 / (expansion.weight * (stacks * keys.shape[1])), total)
+
+
+def _samples(expansion: Expansion, keys: Array, piece: ExpandedPart) -> list[Array]:
+    """Return JᵀH^½ε of one part for each key, with random signs ε."""
+    # Each part has its own share of the H of a shared output, so their signs must differ too.
+    axes: ExampleAxes = [axis or 0 for axis in expansion.example_axes]
+
+    def signs(key: Array) -> Outputs:
+        return random_signs(key, piece.outputs, piece.part, axes=axes)
+
+    probe = signs(jax.random.key(0, impl="threefry2x32"))
+    roots = [_root(piece, index, probe) for index in range(len(probe))]
+
+    def sample(key: Array) -> list[Array]:
+        noise, probe = map(signs, jax.random.split(key))
+        # As in `Expansion.sample`, this is exact for a loss that treats each output alone.
+        diagonal = jax.tree.map(lambda d: jnp.sqrt(jnp.abs(d)), piece.loss_hessian(probe))
+        cotangents = [root(e, d * e) for root, e, d in zip(roots, noise, diagonal, strict=True)]
+        return jax.tree.leaves(piece.pull(cotangents))
+
+    return lax.map(sample, keys)
+
+
+def _root(piece: ExpandedPart, index: int, probe: Outputs) -> Callable[[Array, Array], Array]:
+    """Return (ε, otherwise) ↦ H^½ε for one output, if H couples only a short last axis of it."""
+    output = piece.outputs[index]
+    if output.ndim < 2 or not 1 < math.prod(output.shape[1:]) * output.shape[-1] <= _BLOCK_ENTRIES:
+        return lambda noise, otherwise: otherwise
+
+    def column(unit: Array) -> Array:
+        tangents = trees.zeros_like(piece.outputs)
+        tangents[index] += jnp.expand_dims(unit, range(output.ndim - 1))
+        return piece.loss_hessian(tangents)[index]
+
+    def times(blocks: Array, vector: Array) -> Array:
+        multiply = functools.partial(jnp.einsum, "...ij,...j->...i", precision="highest")
+        return sharding.automatic(multiply, blocks, vector, like=output)
+
+    blocks = jnp.moveaxis(lax.map(column, jnp.eye(output.shape[-1], dtype=output.dtype)), 0, -1)
+    response = piece.loss_hessian(probe)[index]
+    missed = trees.norm(times(blocks, probe[index]) - response)
+    is_exact = missed <= trees.epsilon(output) ** 0.5 * trees.norm(response)
+    roots = sharding.automatic(_symmetric_roots, blocks, like=blocks)
+    return lambda noise, otherwise: jnp.where(is_exact, times(roots, noise), otherwise)
+
+
+def _symmetric_roots(blocks: Array) -> Array:
+    values, vectors = jnp.linalg.eigh(blocks)
+    scaled = vectors * jnp.sqrt(jnp.abs(values))[..., None, :]
+    return jnp.matmul(scaled, vectors.mT, precision="highest")

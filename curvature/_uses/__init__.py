@@ -1,0 +1,1 @@
+"""What operators and their forms are for: error bars and influence."""

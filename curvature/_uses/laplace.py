@@ -1,0 +1,159 @@
+"""The Laplace approximation of a model's posterior."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from curvature._core import trees
+from curvature._core.closures import compiled_by_shape
+from curvature._core.split import AxisName
+from curvature._core.trees import PyTree
+from curvature._core.validation import check_nonnegative
+from curvature._operators.dataset import joined_over
+from curvature._operators.matrices import fisher
+from curvature._structured.dense import dense_form
+from curvature._structured.form import Form, built_by
+from curvature._structured.kronecker import kronecker
+from curvature._uses.prediction import predict
+from curvature.likelihoods import Likelihood
+
+# Up to here the dense form takes 128 MiB in float32, and the evidence seconds.
+_MAX_DEFAULT_DENSE_SIZE = 4096
+# The search takes fewer than ten steps as a rule.
+_MAX_STEPS = 50
+# A prior that rounding leaves less certain than this has fewer than two digits.
+_MAX_MISMATCH = 0.01
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Posterior:
+    """The normal distribution that `laplace` returns. It is a pytree.
+
+    Attributes:
+        params: Its mean.
+        precision: The inverse of its covariance, as a `Form`, with the prior included.
+        prior_precision: The one that was given, or the one that maximises the evidence.
+    """
+
+    params: PyTree
+    precision: Form
+    prior_precision: Array
+    _context: Any
+    _forward_fn: Callable[..., PyTree] = dataclasses.field(metadata={"static": True})
+    _microbatch_size: int | None = dataclasses.field(metadata={"static": True})
+
+    def sample(self, key: Array) -> PyTree:
+        """Return a draw, shaped as the parameters."""
+        drawn = trees.add(trees.widen(self.params), self.precision.sample_inverse(key))
+        return trees.cast_like(drawn, self.params)
+
+    def predict(self, batch: PyTree = None) -> tuple[PyTree, PyTree]:
+        """Return the outputs on a batch or a `Dataset`, and their variances diag(JK⁻¹Jᵀ).
+
+        Those are of the model linearized at `params`, without the likelihood's noise. Each output
+        costs a cotangent pass on its example, and half a solve. If the model couples examples, or
+        an output does not have them on its leading axis, the pass is on the whole batch.
+        """
+        return joined_over(batch, self._predict)
+
+    @functools.cached_property
+    def _predict(self) -> Callable[[PyTree], PyTree]:
+        model = self._forward_fn, self.params, self._context
+        options = self.precision, self._microbatch_size
+        return compiled_by_shape(functools.partial(predict, *model, *options))
+
+
+def laplace(
+    forward_fn: Callable[..., PyTree],
+    likelihood: Likelihood,
+    params: PyTree,
+    *,
+    key: Array,
+    batch: PyTree = None,
+    prior_precision: ArrayLike | None = None,
+    form: Callable[..., Form] | None = None,
+    context: Any = None,
+    microbatch_size: int | None = None,
+    axis_name: AxisName = None,
+) -> Posterior:
+    """Return the posterior N(params, K⁻¹), with K ≈ F + prior_precision·I.
+
+    F is the Fisher matrix, summed over the examples. The other options are those of `gauss_newton`.
+
+    Args:
+        forward_fn: `(params, batch) -> outputs`, which are the likelihood's parameters.
+        likelihood: From `curvature.likelihoods`. A `Gaussian` needs the noise's true variance.
+        params: The trained parameters. For a posterior over some, leave the others in `context`.
+        key: For the form.
+        batch: The training examples, as one batch or a `Dataset`.
+        prior_precision: Of the prior N(0, I / prior_precision). None takes the α that maximises the
+            evidence with `params` held fixed: p·log α − α‖params‖² − log det(F + α).
+        form: `dense_form`, `kronecker`, `low_rank`, `diagonal_form`, or another function
+            `(operator, key=) -> Form`. None is dense up to 4,096 parameters, and then Kronecker.
+    """
+    if prior_precision is not None:
+        check_nonnegative("prior_precision", prior_precision)
+    matrix = fisher(
+        forward_fn,
+        likelihood,
+        params,
+        batch=batch,
+        context=context,
+        reduction="sum",
+        microbatch_size=microbatch_size,
+        axis_name=axis_name,
+    )
+    if form is None:
+        form = dense_form if matrix.shape[0] <= _MAX_DEFAULT_DENSE_SIZE else kronecker
+    undamped, params = built_by(form, matrix, key), matrix.like
+    if prior_precision is None:
+        prior_precision = _best_prior(undamped, trees.norm(params))
+    prior = jnp.asarray(prior_precision, trees.scalar_dtype(params))
+    precision = undamped.shifted(prior)
+    is_sound = jnp.isfinite(precision.log_determinant())
+    if not isinstance(is_sound, jax.core.Tracer) and not is_sound:
+        warnings.warn(
+            "The posterior is not finite. Either the model or the data hold NaN, or the evidence "
+            "has no maximum, as when params are zero, or the prior is lost in the rounding of the "
+            "Fisher matrix. Use float64, or pass a larger prior_precision.",
+            stacklevel=2,
+        )
+    return Posterior(params, precision, prior, context, forward_fn, microbatch_size)
+
+
+@jax.jit
+def _best_prior(form: Form, norm: Array) -> Array:
+    """Solve α‖params‖² = Σ λ / (λ + α), MacKay's condition for the maximum of the evidence.
+
+    Against log α, the logarithm of the ratio of the two sides rises with a slope between 1 and 2.
+    So there is one root, and a secant that is kept within those slopes nears it at every step.
+    """
+
+    def mismatch(prior: Array) -> Array:
+        return jnp.log(prior * norm * norm / form.shifted(prior)._determined())
+
+    def step(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        prior, error, slope, _, count = carry
+        prior = prior * jnp.exp(-error / slope)
+        new = mismatch(prior)
+        return prior, new, jnp.clip(slope * (1 - new / error), 1, 2), error, count + 1
+
+    def is_gaining(carry: tuple[Array, ...]) -> Array:
+        _, error, _, last, count = carry
+        is_open = jnp.abs(error) > trees.epsilon(norm) ** 0.75
+        return is_open & (jnp.abs(error) < jnp.abs(last)) & (count < _MAX_STEPS)
+
+    # Both are upper bounds, and the larger the prior, the surer the factorization.
+    first = jnp.minimum(float(form.shape[0]) / norm, jnp.sqrt(form.trace())) / norm
+    one = jnp.ones_like(first)
+    start = first, mismatch(first), 2 * one, jnp.inf * one, jnp.zeros((), jnp.int32)
+    prior, error, *_ = lax.while_loop(is_gaining, step, start)
+    return jnp.where(jnp.abs(error) <= _MAX_MISMATCH, prior, jnp.nan)
