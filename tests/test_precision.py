@@ -88,6 +88,11 @@ PROGRAMS = {
     "SquaredGradients": preconditioned(preconditioners.SquaredGradients()),
     "OutputSpace": preconditioned(preconditioners.OutputSpace()),
     "ParameterSpace": preconditioned(preconditioners.ParameterSpace()),
+    "low_rank": lambda p: curvature.low_rank(matrix(p), key=KEY, rank=4).solve(p),
+    "dense_form": lambda p: curvature.dense_form(matrix(p)) @ p,
+    "laplace": lambda p: curvature.laplace(
+        forward, likelihoods.Categorical(), p, batch=BATCH, key=KEY, form=curvature.kronecker
+    ).predict(BATCH),
     "kronecker_descent": stepped(optimizers.kronecker_descent()),
     "exact_step": stepped(optimizers.hessian_free(forward, loss)),
     "kronecker_step": stepped(

@@ -41,7 +41,16 @@ def map_examples(
         return fn(jax.tree.unflatten(structure, merged))
 
     examples = {index: leaf for index, leaf in enumerate(leaves) if has_examples(leaf)}
+    # A loop cannot run along an axis that Explicit axes shard, nor vmap if only some leaves are.
+    if at_once or len({sharding.shard_count(leaf, 0) for leaf in examples.values()}) > 1:
+        examples = sharding.replicated(examples)
     return side_by_side(on_example, examples, at_once)
+
+
+def varying_as(tree: PyTree, models: PyTree) -> PyTree:
+    """Mark values as each device's own, along all `shard_map` axes over which a model varies."""
+    axes = frozenset().union(*(_varying_axes(x) for x in jax.tree.leaves(models) if is_array(x)))
+    return jax.tree.map(lambda leaf: _marked_varying(leaf, axes), tree)
 
 
 class Part(NamedTuple):

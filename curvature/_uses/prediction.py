@@ -13,7 +13,7 @@ from curvature._core.convolutions import with_fast_convolutions
 from curvature._core.linearize import linearize
 from curvature._core.probes import gaussian_like
 from curvature._core.problem import Outputs, Problem
-from curvature._core.split import Part, example_counts, map_examples
+from curvature._core.split import Part, example_counts, map_examples, varying_as
 from curvature._core.trees import PyTree
 from curvature._structured.form import Form
 
@@ -31,7 +31,13 @@ def predict(
     batch: PyTree,
 ) -> tuple[PyTree, PyTree]:
     """Return the outputs and diag(JK⁻¹Jᵀ), which is zero for integer outputs."""
-    options = {"batch": batch, "context": context, "microbatch_size": microbatch_size}
+    # Under shard_map, a cotangent pass would otherwise add up the rows of J from all devices.
+    params = varying_as(params, (batch, context))
+    options: dict[str, Any] = {
+        "batch": batch,
+        "context": context,
+        "microbatch_size": microbatch_size,
+    }
     problem = Problem(forward_fn, lambda *_: 0.0, params, **options)
     rows_at_once = min(max(_ENTRIES_AT_ONCE // precision.shape[0], 1), _MAX_ROWS_AT_ONCE)
     probe = gaussian_like(jax.random.key(0, impl="threefry2x32"), problem.params)
@@ -55,8 +61,7 @@ def predict(
 
         if by_example:
             width = min(trees.size(model.value) // len(model.value[0]), PRODUCTS_AT_ONCE)
-            whole = sharding.replicated(part.batch)
-            stacked = map_examples(variances, whole, max(rows_at_once // width, 1))
+            stacked = map_examples(variances, part.batch, max(rows_at_once // width, 1))
             rows = jax.tree.map(lambda leaf: leaf[:, 0], stacked)
             alone, tangents = sharding.like(rows, (model.value, model.value))
             # Batch norm and dropout give an example other derivatives alone than in its batch.
@@ -83,7 +88,7 @@ def _has_a_row_for_each_example(problem: Problem) -> bool:
         return False
     together = jax.eval_shape(lambda: outputs(batch))
     try:
-        alone = jax.eval_shape(lambda: map_examples(outputs, sharding.replicated(batch), 1))
+        alone = jax.eval_shape(lambda: map_examples(outputs, batch, 1))
     except Exception:
         # The model is the user's, and may refuse a batch of one in any way.
         return False
