@@ -17,14 +17,18 @@ EXAMPLES, STEPS, BATCH_SIZE = 10_000, 800, 64
 Batch = dict[str, Array]
 
 
-def forward_fn(params: list[Layer], batch: Batch) -> Array:
-    x = batch["x"][..., None]
+def features(params: list[Layer], images: Array) -> Array:
+    x = images[..., None]
     for layer in params[:-1]:
         x = jax.lax.conv_general_dilated(
             x, layer["kernel"], (2, 2), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
         )
         x = jax.nn.relu(x + layer["bias"])
-    return dense(params[-1], x.reshape(len(x), -1))
+    return x.reshape(len(x), -1)
+
+
+def forward_fn(params: list[Layer], batch: Batch) -> Array:
+    return dense(params[-1], features(params, batch["x"]))
 
 
 def load(folder: Path, split: str, count: int = EXAMPLES) -> Batch:

@@ -1,12 +1,13 @@
 """Compare Laplace posteriors on rotated MNIST digits: the Kronecker form, and laplax.
 
-Each runs in a process of its own, for its peak memory. laplax's dense and diagonal forms take a
-product for each parameter, so it runs Lanczos, on all of the training set or on a scaled share. Its
-rank is the number of products that fit into our whole time, with its own compilation left out.
+Each fit runs in a process of its own, for its peak memory, and ours runs again before each of
+laplax's. Lanczos gets as many products as fit into that time, with its own compilation left out.
 """
 
 import argparse
 import concurrent.futures
+import dataclasses
+import importlib.metadata
 import multiprocessing
 import resource
 import time
@@ -24,10 +25,14 @@ from jax.flatten_util import ravel_pytree
 
 import curvature
 from benchmarks import digits
+from benchmarks.race import _machine
+from benchmarks.tasks.layers import dense
 
+RESULTS = Path(__file__).with_name("results") / "error_bars.md"
 ANGLES, IMAGES = (0, 15, 30, 45, 60, 90), 300
-SHARES = (1, 5)
-PRIORS = np.logspace(-1, 5, 25)
+# laplax's method, and the share of the training set on which it runs.
+PEERS = ("lanczos", 1), ("lanczos", 5), ("full", 1)
+PRIORS = np.logspace(-3, 3, 13)
 
 
 class Run(NamedTuple):
@@ -35,14 +40,15 @@ class Run(NamedTuple):
     seconds: float
     megabytes: float
     prior: float
-    variance: np.ndarray
+    variances: list[np.ndarray]
+    """At the evidence's prior, and then at each of PRIORS."""
 
 
 def peak_megabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
-def ours(params: Any, train: digits.Batch, test: digits.Batch) -> list[Run]:
+def ours(params: Any, train: digits.Batch, test: digits.Batch | None) -> Run:
     started = time.perf_counter()
     posterior = curvature.laplace(
         digits.forward_fn,
@@ -54,57 +60,68 @@ def ours(params: Any, train: digits.Batch, test: digits.Batch) -> list[Run]:
     )
     prior = float(posterior.prior_precision)
     cost = time.perf_counter() - started, peak_megabytes()
-    return [Run("Kronecker form", *cost, prior, np.asarray(posterior.predict(test)[1]))]
+
+    @jax.jit
+    def variance(change: float) -> jax.Array:
+        precision = posterior.precision.shifted(change)
+        return dataclasses.replace(posterior, precision=precision).predict(test)[1]
+
+    priors = [] if test is None else [prior, *PRIORS]
+    variances = [np.asarray(variance(float(each - prior))) for each in priors]
+    return Run("Kronecker form", *cost, prior, variances)
 
 
 def peer(
-    params: Any, train: digits.Batch, test: digits.Batch, share: int, seconds: float
-) -> list[Run]:
+    params: Any, train: digits.Batch, test: digits.Batch, method: str, share: int, seconds: float
+) -> Run:
     from laplax.curv import create_ggn_mv, estimate_curvature, set_posterior_fn
 
+    params, count = jax.tree.map(jnp.asarray, params), len(train["y"])
+    inputs, test_inputs = jnp.asarray(train["x"][::share]), test["x"]
+    if method == "full":
+        # It takes a product for each parameter, which is affordable only for the last layer.
+        inputs, test_inputs = (jax.jit(digits.features)(params, x) for x in (inputs, test_inputs))
+        params = params[-1]
+
     def model_fn(input: jax.Array, params: Any) -> jax.Array:
+        if method == "full":
+            return dense(params, input)
         return digits.forward_fn(params, {"x": input[None]})[0]
 
-    params, count = jax.tree.map(jnp.asarray, params), len(train["y"])
-    data = {"input": jnp.asarray(train["x"][::share]), "target": jnp.asarray(train["y"][::share])}
+    data = {"input": inputs, "target": jnp.asarray(train["y"][::share])}
     product = create_ggn_mv(model_fn, params, data, "cross_entropy", num_total_samples=count)
     multiply = jax.jit(product)
     rank = int(seconds / min(timed(lambda: multiply(params))[1] for _ in range(4)))
     # Outside of a compiled loop, XLA keeps its fast kernels for the convolutions' derivatives.
     options = {"layout": params, "key": jax.random.key(0), "rank": rank, "mv_jit": False}
-    terms, spent = timed(lambda: estimate_curvature("lanczos", multiply, **options))
+    estimate, spent = timed(lambda: estimate_curvature(method, multiply, **options))
     cost = spent, peak_megabytes()
 
     # laplax's evidence for a low rank leaves out the other directions, so the exact one is used.
-    values, square = np.maximum(terms.S, 0), float(jnp.sum(ravel_pytree(params)[0] ** 2))
+    values, vectors = np.linalg.eigh(estimate) if method == "full" else (estimate.S, estimate.U)
+    values, square = np.maximum(values, 0), float(jnp.sum(ravel_pytree(params)[0] ** 2))
     prior = scipy.optimize.brentq(lambda a: np.sum(values / (values + a)) - a * square, 1e-6, 1e6)
     rows_of = jax.vmap(jax.jacrev(lambda p, x: model_fn(x, p)), (None, 0))
     flat_rows = jax.jit(
         lambda x: jax.vmap(jax.vmap(lambda g: ravel_pytree(g)[0]))(rows_of(params, x))
     )
     along, lengths = [], []
-    for images in np.split(test["x"], len(test["x"]) // 100):
-        rows = flat_rows(images)
-        along.append(np.asarray(rows @ terms.U, float) ** 2)
+    for some in np.split(test_inputs, len(test_inputs) // 100):
+        rows = flat_rows(some)
+        along.append(np.asarray(rows @ vectors, float) ** 2)
         lengths.append(np.asarray(jnp.sum(rows**2, axis=-1), float))
     along, lengths = np.concatenate(along), np.concatenate(lengths)
-
-    def variance(prior: float) -> np.ndarray:
-        return along @ (1 / (values + prior)) + (lengths - along.sum(axis=-1)) / prior
+    rest = 0 if method == "full" else np.maximum(lengths - along.sum(axis=-1), 0)
+    variances = [along @ (1 / (values + each)) + rest / each for each in (prior, *PRIORS)]
 
     # One formula serves all priors, and must give what laplax's own covariance does.
-    posterior = set_posterior_fn("lanczos", terms, layout=params)({"prior_prec": prior})
-    row = jax.grad(lambda p: model_fn(test["x"][0], p)[0])(params)
+    posterior = set_posterior_fn(method, estimate, layout=params)({"prior_prec": prior})
+    row = jax.grad(lambda p: model_fn(test_inputs[0], p)[0])(params)
     own = ravel_pytree(row)[0] @ ravel_pytree(posterior.cov_mv(posterior.state)(row))[0]
-    np.testing.assert_allclose(variance(prior)[0, 0], own, rtol=0.02)
+    np.testing.assert_allclose(variances[0][0, 0], own, rtol=0.02)
 
-    logits = digits.forward_fn(params, test)
-    best = min(PRIORS, key=lambda prior: losses(logits, variance(prior), test)[1:].mean())
-    name = f"laplax, rank {rank}, {count // share:,} images"
-    return [
-        Run(name, *cost, prior, variance(prior)),
-        Run(f"{name}, prior tuned on the rotated digits", *cost, best, variance(best)),
-    ]
+    kind = "dense last layer" if method == "full" else f"rank {rank}"
+    return Run(f"laplax, {kind}, {count // share:,} images", *cost, prior, variances)
 
 
 def timed(fn: Callable[[], Any]) -> tuple[Any, float]:
@@ -138,18 +155,47 @@ def main() -> None:
     # A child inherits its parent's peak memory, so the parent does no work.
     params, train, test, logits = apart(prepare, parser.parse_args().data)
 
-    def show(run: Run) -> None:
-        by_angle = losses(logits, run.variance, test)
-        scores = " | ".join(f"{loss:.3f}" for loss in (*by_angle, by_angle[1:].mean()))
-        cost = f"{run.prior:.3g} | {run.seconds:.1f} | {run.megabytes:.0f}"
-        print(f"| {run.name} | {scores} | {cost} |", flush=True)
+    def scores(variance: np.ndarray) -> str:
+        by_angle = losses(logits, variance, test)
+        return " | ".join(f"{loss:.3f}" for loss in (*by_angle, by_angle[1:].mean()))
 
-    print("| Method |", *(f"{a}° |" for a in ANGLES), "Rotated | Prior | Seconds | MB |")
-    show(Run("Plain network", 0, 0, np.inf, 0 * logits))
-    for share in SHARES:
-        (first,) = apart(ours, params, train, test)
-        for run in first, *apart(peer, params, train, test, share, first.seconds):
-            show(run)
+    def row(run: Run) -> str:
+        tuned = min((losses(logits, v, test) for v in run.variances), key=lambda x: x[1:].mean())
+        rest = f"{run.prior:.3g} | {run.seconds:.1f} | {run.megabytes:.0f}"
+        best = f"{tuned[1:].mean():.3f} ({tuned[0]:.3f})"
+        return f"| {run.name} | {scores(run.variances[0])} | {rest} | {best} |"
+
+    own, peers = [], []
+    for method, share in PEERS:
+        own.append(apart(ours, params, train, None if own else test))
+        peers.append(apart(peer, params, train, test, method, share, own[-1].seconds))
+        print(row(peers[-1]), flush=True)
+    seconds = float(np.median([run.seconds for run in own]))
+    lines = [
+        "# Error bars on rotated digits",
+        "",
+        f"Written by `python -m benchmarks.error_bars` on {_machine()}, JAX {jax.__version__}, "
+        f"laplax {importlib.metadata.version('laplax')}, in float32.",
+        "",
+        f"| Method | {' | '.join(f'{angle}°' for angle in ANGLES)} | Rotated | Prior | Seconds "
+        "| MB | Tuned |",
+        "|---" * (len(ANGLES) + 6) + "|",
+        f"| Plain network | {scores(0 * logits)} | | | | |",
+        *map(row, [own[0]._replace(seconds=seconds), *peers]),
+        "",
+        f"- One convolutional network of {sum(x.size for x in jax.tree.leaves(params)):,} "
+        f"parameters, trained on {digits.EXAMPLES:,} MNIST images.",
+        f"- The scores are negative log-likelihoods of {IMAGES} test images at each angle, by the "
+        "probit approximation. Rotated is their mean without 0°.",
+        "- The prior maximises the evidence. Tuned is Rotated under the prior that is best on "
+        "these very images, with the score at 0° in brackets.",
+        "- Seconds and peak MB are those of the fit. Ours is the median of "
+        f"{len(own)} runs, each before one of laplax's, and includes compilation and the evidence.",
+        "- The rank is the number of compiled products that fit into our time. The dense form has "
+        "no limit on its time.",
+    ]
+    RESULTS.write_text("\n".join(lines) + "\n")
+    print(*lines, sep="\n")
 
 
 if __name__ == "__main__":

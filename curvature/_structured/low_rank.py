@@ -28,13 +28,15 @@ def low_rank(
 ) -> Form:
     """Return the `Form` UΛUᵀ + damping·I, with Nyström's approximation of the given rank.
 
-    It never exceeds the matrix, and equals it once `rank` reaches the matrix's own. It costs `rank`
+    It never exceeds the matrix, and equals it once `rank` reaches the matrix's own, except that
+    eigenvalues below about `rank` rounding units of the largest are dropped. It costs `rank`
     products, in one pass over a `Dataset`, and holds `rank` copies of the parameters. Building it
     takes three times that, and is refused beyond `memory_budget` bytes. Without its damping the
     operator must be positive semidefinite; the form is NaN if the sketch shows that it is not.
     """
     like, shift = like_and_shift(operator)
     probes, at_once = sketch_probes("low_rank", like, key, rank, memory_budget)
+    probes = _well_conditioned(probes)
 
     def sketch_of(term: Operator, probes: PyTree, _: ArrayLike) -> PyTree:
         products = term._map(term._unshifted_product, trees.from_real(probes, like), at_once)
@@ -121,6 +123,16 @@ def along_basis(basis: PyTree, weights: Array, rest: ArrayLike, vector: PyTree) 
     """Return (U diag(weights) Uᵀ + rest·I) v."""
     coefficients = weights * jax.vmap(trees.dot, (0, None))(basis, vector)
     return trees.add_scaled(_mix(coefficients, basis), rest, vector)
+
+
+def _well_conditioned(probes: PyTree) -> PyTree:
+    """Orthonormalize probes that nearly fill their space, or rounding would lose some of it."""
+    rank = len(jax.tree.leaves(probes)[0])
+    # With four entries for each probe, the condition number of ΩᵀΩ is about 9 already.
+    if trees.size(probes) > 4 * rank**2:
+        return probes
+    columns = jnp.linalg.qr(jax.vmap(trees.flatten, out_axes=1)(probes))[0]
+    return jax.vmap(trees.unflatten, (1, 0))(columns, probes)
 
 
 def _evened(shift: PyTree) -> PyTree:

@@ -1,7 +1,6 @@
 """Second moments of random vectors whose covariance is a Gauss-Newton or Fisher matrix."""
 
 import functools
-import math
 from collections.abc import Callable
 
 import jax
@@ -10,21 +9,20 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from curvature._core import sharding, trees
+from curvature._core import trees
 from curvature._core.convolutions import with_fast_convolutions
 from curvature._core.expansion import ExpandedPart, Expansion
-from curvature._core.probes import ExampleAxes, random_signs
+from curvature._core.probes import random_signs
 from curvature._core.problem import Outputs
 from curvature._core.trees import PyTree
 from curvature._operators.operator import Operator, over_batches
+from curvature._structured.roots import root_of_output
 
 Moments = Callable[[list[Array], PyTree], PyTree]
 """(leaves of a stack of samples, argument) ↦ the sum over the stack of something quadratic."""
 
 # Samples are drawn in stacks of at most this many numbers, each after one forward pass.
 _STACK_ENTRIES = 2**24
-# H is factored where its blocks hold at most this many numbers for an example: 128 classes.
-_BLOCK_ENTRIES = 2**14
 # From here on, a pass over all examples for each sample is too dear, and a micro-batch must do.
 _MANY_EXAMPLES = 2048
 
@@ -78,49 +76,25 @@ def _of_batch(
 
 def _samples(expansion: Expansion, keys: Array, piece: ExpandedPart) -> list[Array]:
     """Return JᵀH^½ε of one part for each key, with random signs ε."""
-    # Each part has its own share of the H of a shared output, so their signs must differ too.
-    axes: ExampleAxes = [axis or 0 for axis in expansion.example_axes]
+    axes = expansion.example_axes
 
     def signs(key: Array) -> Outputs:
-        return random_signs(key, piece.outputs, piece.part, axes=axes)
+        draw = functools.partial(random_signs, outputs=piece.outputs, part=piece.part, axes=axes)
+        # Each part has its own share of the H of a shared output, so their signs must differ too.
+        by_row, by_part = draw(key), draw(jax.random.fold_in(key, piece.part.start))
+        return [(by_part if axis is None else by_row)[i] for i, axis in enumerate(axes)]
 
     probe = signs(jax.random.key(0, impl="threefry2x32"))
-    roots = [_root(piece, index, probe) for index in range(len(probe))]
+    roots = [root_of_output(piece, index, probe) for index in range(len(probe))]
 
     def sample(key: Array) -> list[Array]:
         noise, probe = map(signs, jax.random.split(key))
         # As in `Expansion.sample`, this is exact for a loss that treats each output alone.
-        diagonal = jax.tree.map(lambda d: jnp.sqrt(jnp.abs(d)), piece.loss_hessian(probe))
-        cotangents = [root(e, d * e) for root, e, d in zip(roots, noise, diagonal, strict=True)]
+        diagonals = piece.loss_hessian(probe)
+        cotangents = [
+            jnp.where(is_exact, root(each), jnp.sqrt(jnp.abs(diagonal)) * each)
+            for (root, is_exact), each, diagonal in zip(roots, noise, diagonals, strict=True)
+        ]
         return jax.tree.leaves(piece.pull(cotangents))
 
     return lax.map(sample, keys)
-
-
-def _root(piece: ExpandedPart, index: int, probe: Outputs) -> Callable[[Array, Array], Array]:
-    """Return (ε, otherwise) ↦ H^½ε for one output, if H couples only a short last axis of it."""
-    output = piece.outputs[index]
-    if output.ndim < 2 or not 1 < math.prod(output.shape[1:]) * output.shape[-1] <= _BLOCK_ENTRIES:
-        return lambda noise, otherwise: otherwise
-
-    def column(unit: Array) -> Array:
-        tangents = trees.zeros_like(piece.outputs)
-        tangents[index] += jnp.expand_dims(unit, range(output.ndim - 1))
-        return piece.loss_hessian(tangents)[index]
-
-    def times(blocks: Array, vector: Array) -> Array:
-        multiply = functools.partial(jnp.einsum, "...ij,...j->...i", precision="highest")
-        return sharding.automatic(multiply, blocks, vector, like=output)
-
-    blocks = jnp.moveaxis(lax.map(column, jnp.eye(output.shape[-1], dtype=output.dtype)), 0, -1)
-    response = piece.loss_hessian(probe)[index]
-    missed = trees.norm(times(blocks, probe[index]) - response)
-    is_exact = missed <= trees.epsilon(output) ** 0.5 * trees.norm(response)
-    roots = sharding.automatic(_symmetric_roots, blocks, like=blocks)
-    return lambda noise, otherwise: jnp.where(is_exact, times(roots, noise), otherwise)
-
-
-def _symmetric_roots(blocks: Array) -> Array:
-    values, vectors = jnp.linalg.eigh(blocks)
-    scaled = vectors * jnp.sqrt(jnp.abs(values))[..., None, :]
-    return jnp.matmul(scaled, vectors.mT, precision="highest")

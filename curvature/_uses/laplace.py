@@ -64,6 +64,10 @@ class Posterior:
         """
         return joined_over(batch, self._predict)
 
+    def __getstate__(self) -> dict[str, Any]:
+        # The compiled prediction cannot be pickled.
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
     @functools.cached_property
     def _predict(self) -> Callable[[PyTree], PyTree]:
         model = self._forward_fn, self.params, self._context

@@ -101,6 +101,11 @@ def test_a_saved_form_preconditions_both_solvers_and_has_a_derivative(name):
     slope = jax.jacrev(lambda d: K.damped(d).solve(b))(0.0)
     assert_close(slope, -np.linalg.matrix_power(dense(K), -2) @ b)
 
+    def quadratic(d):
+        return b @ (curvature.inverse(G.damped(d), preconditioner=K.damped(d), rtol=1e-11) @ b)
+
+    assert_close(jax.jit(jax.grad(quadratic))(0.0), -expected @ expected)
+
 
 @pytest.mark.parametrize("shape", [(3, 2), slow((3,)), slow((3, 1))])
 def test_the_kronecker_form_of_a_linear_layer_tends_to_the_exact_matrix(shape):
@@ -122,6 +127,27 @@ def test_the_kronecker_form_of_a_softmax_layer_has_the_coupling_of_the_classes()
     F = curvature.fisher(model, likelihoods.Categorical(), jnp.zeros((3, 3)), batch=x)
     expected = np.kron(x.T @ x / 10, np.diag(p) - np.outer(p, p))
     assert_close(dense(curvature.kronecker(F, key=KEY, num_samples=MANY)), expected, NOISE)
+
+
+@pytest.mark.slow
+def test_a_softmax_over_many_classes_keeps_their_coupling_also_with_masks():
+    x, offsets = normal(0, 4, 3, 200, 3) + 3, 4 * normal(1, 4, 3, 200)
+    offsets[0, 0], offsets[1, :, :50] = -np.inf, -np.inf
+    batch = {"x": x, "offsets": offsets, "mask": np.arange(12).reshape(4, 3) % 4}
+    classes = likelihoods.Categorical(weights=lambda batch: batch["mask"])
+    model = lambda w, batch: batch["x"] @ w + batch["offsets"]  # noqa: E731
+    F = curvature.fisher(model, classes, jnp.zeros(3), batch=batch, reduction="sum")
+    p = np.nan_to_num(jax.nn.softmax(offsets))[..., None]
+    variances = np.sum(p * x**2, axis=2) - np.sum(p * x, axis=2) ** 2
+    expected = np.einsum("nt,nti->i", batch["mask"], variances)
+    found = dense(curvature.diagonal_form(F, key=KEY, num_samples=MANY))
+    assert_close(found / expected, np.eye(3), NOISE)
+
+
+@pytest.mark.slow
+def test_a_poisson_loss_is_not_taken_for_a_softmax():
+    G = curvature.gauss_newton(lambda w: jnp.full(1000, w), lambda f: jnp.exp(f).mean(), 0.0)
+    assert_close(curvature.diagonal_form(G, key=KEY, num_samples=MANY).trace(), 1.0, NOISE)
 
 
 @pytest.mark.slow
@@ -152,7 +178,7 @@ def test_an_output_that_the_examples_share_is_counted_once_in_micro_batches():
     def model(params, x):
         return x[:, None] * params["slope"], params["log_std"]
 
-    params, x = {"log_std": jnp.zeros(2), "slope": jnp.ones(2)}, normal(0, 9)
+    params, x = {"log_std": jnp.zeros(2), "slope": jnp.ones(2)}, normal(0, 10)
     F = curvature.fisher(model, likelihoods.DiagonalGaussian(), params, batch=x, microbatch_size=4)
     found = dense(curvature.diagonal_form(F, key=KEY, num_samples=MANY))
     assert_close(found, np.diag([2, 2, np.mean(x**2), np.mean(x**2)]), NOISE)
@@ -169,12 +195,19 @@ def test_the_kronecker_form_of_a_linear_layer_over_a_ragged_dataset_tends_to_it_
 
 @pytest.mark.slow
 @pytest.mark.parametrize("streamed", [False, True])
-@pytest.mark.parametrize(("form", "tolerance"), [("dense_form", 1e-12), ("low_rank", 1e-7)])
-def test_the_dense_form_and_a_full_rank_are_the_matrix_itself(form, tolerance, streamed):
-    # Nyström's formula divides by ΩᵀGΩ, whose condition is that of G times that of Ω squared.
+@pytest.mark.parametrize("form", ["dense_form", "low_rank"])
+def test_the_dense_form_and_a_full_rank_are_the_matrix_itself(form, streamed):
     G = matrix(batch=pieces(BATCH, 2, 11) if streamed else BATCH, damping=0.5)
     found = dense(getattr(curvature, form)(3 * G, key=KEY))
-    assert_close(found, 3 * exact() + 1.5 * np.eye(SIZE), tolerance)
+    assert_close(found, 3 * exact() + 1.5 * np.eye(SIZE), 1e-12)
+
+
+@pytest.mark.slow
+def test_a_full_rank_loses_no_direction_in_float32():
+    values = np.logspace(-2, 0, 100, dtype=np.float32)
+    with jax.enable_x64(False):
+        K = curvature.low_rank(curvature.Operator(lambda v: values * v, like=values), key=KEY)
+        assert_close(K.solve(values), np.ones(100), 1e-3)
 
 
 @pytest.mark.slow

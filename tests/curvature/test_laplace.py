@@ -1,6 +1,7 @@
 """The Laplace posterior, against Bayesian linear regression and dense matrices."""
 
 import functools
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -78,6 +79,8 @@ def test_datasets_and_micro_batches_give_the_closed_form_too(form):
     train, test = (curvature.Dataset([x[:3], x[3:]]) for x in (X, X_TEST))
     posterior = regression(closed_form()[1], batch=train, form=form, microbatch_size=2)
     check_is_closed_form(posterior, posterior.predict(test))
+    restored = pickle.loads(pickle.dumps(posterior))
+    check_is_closed_form(restored, restored.predict(X_TEST))
 
 
 @pytest.mark.slow
