@@ -25,7 +25,7 @@ from curvature._operators.linear_operator import is_flat
 from curvature._operators.matrices import GaussNewtonOperator, HessianOperator
 from curvature._operators.operator import Operator
 from curvature.preconditioners import Automatic, Preconditioner
-from curvature.preconditioners._exact import Cotangents, solve_pulled
+from curvature.preconditioners._exact import Cotangents, can_bend, solve_pulled
 
 __all__ = [
     "AxisName",
@@ -42,6 +42,7 @@ __all__ = [
     "Reduction",
     "Split",
     "anchored",
+    "can_bend",
     "check_reduction",
     "choice_on_stream",
     "compiled",

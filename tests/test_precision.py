@@ -85,6 +85,7 @@ PROGRAMS = {
     "Diagonal": preconditioned(preconditioners.Diagonal()),
     "Kronecker": preconditioned(preconditioners.Kronecker()),
     "Nystrom": preconditioned(preconditioners.Nystrom(rank=4)),
+    "Sketch": preconditioned(preconditioners.Sketch(rows=4, memory_budget=1000)),
     "SquaredGradients": preconditioned(preconditioners.SquaredGradients()),
     "OutputSpace": preconditioned(preconditioners.OutputSpace()),
     "ParameterSpace": preconditioned(preconditioners.ParameterSpace()),

@@ -18,7 +18,7 @@ from curvature._operators.matrices import GaussNewtonOperator
 from curvature._operators.operator import Operator
 
 
-class _OutputVectors:
+class OutputVectors:
     """Vectors shaped as the outputs of the whole batch, of which each part sees its own rows."""
 
     def __init__(self, expansion: Expansion) -> None:
@@ -119,7 +119,7 @@ def jacobian(
     )
     normal = GaussNewtonOperator(problem)
     expansion = normal._expansion()
-    space = _OutputVectors(expansion)
+    space = OutputVectors(expansion)
 
     def push(vector: PyTree) -> PyTree:
         vector = problem.split.varying(trees.to_real(vector))
@@ -167,7 +167,7 @@ def output_hessian(
         axis_name=axis_name,
     )
     expansion = Expansion(problem)
-    space = _OutputVectors(expansion)
+    space = OutputVectors(expansion)
 
     def matvec(vector: PyTree) -> PyTree:
         total = space.join(lambda piece: piece.loss_hessian(space.rows(vector, piece)))

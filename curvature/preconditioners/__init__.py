@@ -12,6 +12,7 @@ from curvature.preconditioners._exact import OutputSpace, ParameterSpace
 from curvature.preconditioners._kronecker import Kronecker
 from curvature.preconditioners._nystrom import Nystrom
 from curvature.preconditioners._protocol import Inverse, Preconditioner
+from curvature.preconditioners._sketch import Sketch
 
 __all__ = [
     "Automatic",
@@ -22,5 +23,6 @@ __all__ = [
     "OutputSpace",
     "ParameterSpace",
     "Preconditioner",
+    "Sketch",
     "SquaredGradients",
 ]

@@ -8,20 +8,25 @@ from curvature._core import trees
 from curvature._core.split import example_counts
 from curvature._core.trees import PyTree
 from curvature._core.validation import checked_count
+from curvature._operators.matrices import GaussNewtonOperator
 from curvature._operators.operator import Operator
-from curvature.preconditioners._exact import FEW_PARAMETERS, OutputSpace, ParameterSpace
-from curvature.preconditioners._jacobian import output_shapes
+from curvature.preconditioners._exact import (
+    BENDING_VECTORS,
+    FEW_PARAMETERS,
+    OutputSpace,
+    ParameterSpace,
+)
+from curvature.preconditioners._jacobian import has_rows_by_example, output_shapes
 from curvature.preconditioners._kronecker import Kronecker, KroneckerState
 from curvature.preconditioners._nystrom import Nystrom
 from curvature.preconditioners._protocol import Inverse, Preconditioner
+from curvature.preconditioners._sketch import Sketch
 
 # Multiply-adds that take a few milliseconds, below which an exact solve is always worth having.
 _CHEAP_WORK = 2**28
 # A Jacobian costs a cotangent pass for each output of an example. Residuals have only a few.
 _FEW_OUTPUTS_PER_EXAMPLE = 4
 _MAX_EXACT_SIZE = 4096
-# After an exact solve, the default line search holds this many vectors to bend its path.
-_BENDING_VECTORS = 34
 # So many parameters for each output suggest one mini-batch of many, not worth solving exactly.
 _MINIBATCH_RATIO = 32
 
@@ -35,8 +40,10 @@ class Automatic:
     1. Exact, on the smaller side: if p ≤ 32; or if (2m + 34)p + 2·min(m, p)² numbers fit the budget
        and either mp·min(m, p) ≤ 2²⁸, or an example has at most 4 outputs, min(m, p) ≤ 4,096 and,
        in float32, p ≤ 32m.
-    2. `Nystrom`: if an example has at most 4 outputs, the parameters are float64, which is taken
-       as a wish for high accuracy, and 384p numbers fit the budget.
+    2. `Sketch`: if an example has at most 4 outputs, the parameters are float64, which is taken
+       as a wish for high accuracy, and 384p numbers fit the budget. `Nystrom` takes its place if
+       p ≤ 128, if some output has no row for each example of the batch, and for Hessians, multiples
+       and sums.
     3. `kronecker`.
 
     Attributes:
@@ -55,7 +62,8 @@ class Automatic:
         return self._choose(operator, _CHEAP_WORK)
 
     def _choose(self, operator: Operator, cheap_work: int) -> Preconditioner:
-        problem = operator._expansion().problem
+        expansion = operator._expansion()
+        problem = expansion.problem
         shapes = output_shapes(problem)
         parameters, outputs = trees.size(problem.params), trees.size(shapes) * problem.split.devices
         lengths = example_counts(problem.split.batch) or example_counts(shapes)
@@ -68,12 +76,16 @@ class Automatic:
             return ParameterSpace()
         is_cheap = parameters * outputs * side <= cheap_work
         is_narrow = outputs <= _FEW_OUTPUTS_PER_EXAMPLE * examples
-        fits = (2 * outputs + _BENDING_VECTORS) * parameters + 2 * side**2 <= room
+        fits = (2 * outputs + BENDING_VECTORS) * parameters + 2 * side**2 <= room
         is_minibatch = itemsize < 8 and parameters > _MINIBATCH_RATIO * outputs
         if fits and (is_cheap or (is_narrow and side <= _MAX_EXACT_SIZE and not is_minibatch)):
             return ParameterSpace() if parameters <= outputs else OutputSpace()
         nystrom = Nystrom()
         if is_narrow and itemsize == 8 and 3 * nystrom.rank * parameters <= room:
+            # Up to its rank, Nyström's approximation is the matrix itself.
+            may_sketch = parameters > nystrom.rank and isinstance(operator, GaussNewtonOperator)
+            if may_sketch and has_rows_by_example(expansion):
+                return Sketch(memory_budget=self.memory_budget)
             return nystrom
         return self.kronecker
 

@@ -27,14 +27,23 @@ FEW_PARAMETERS = 32
 MAX_JACOBIAN_ENTRIES = MAX_DENSE_SIZE**2
 # The first iteration solves the system, and the others remove the factorization's rounding.
 _ITERATIONS = 3
+# After a solve, the default line search holds this many vectors to bend its path.
+BENDING_VECTORS = 34
+# A pivot within this factor of the jitter is mostly rounding.
+_TRUSTED_PIVOT = 16
 
 # A vector u like the outputs, given part by part. Like a part's loss, it is not yet averaged.
 Cotangents = Callable[[ExpandedPart], Outputs]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _OutputInverse(Inverse):
+class OutputInverse(Inverse):
     solve_pulled: Callable[[Cotangents], PyTree]
+
+
+def can_bend(inverse: Inverse | None) -> bool:
+    """Return whether one `solve_pulled` is close enough to the true solution to correct a step."""
+    return inverse is not None and (inverse.exact or isinstance(inverse, OutputInverse))
 
 
 def solve_pulled(inverse: Inverse, expansion: Expansion, cotangents: Cotangents) -> PyTree:
@@ -43,7 +52,7 @@ def solve_pulled(inverse: Inverse, expansion: Expansion, cotangents: Cotangents)
     Woodbury's identity on the vector Jᵀu would lose as many digits as ‖G‖/λ has. CG can win them
     back, but a single solve cannot, so `OutputSpace` starts from u.
     """
-    if isinstance(inverse, _OutputInverse):
+    if isinstance(inverse, OutputInverse):
         return inverse.solve_pulled(cotangents)
     return inverse(expansion.mean(lambda piece: piece.pull(cotangents(piece))))
 
@@ -52,17 +61,25 @@ def solve_pulled(inverse: Inverse, expansion: Expansion, cotangents: Cotangents)
 class ParameterSpace(Stateless):
     """M = JᵀHJ + λ itself, by Cholesky factorization.
 
-    For p parameters and m outputs it takes about 2mp² + p³/3 operations and 2mp + 2p² numbers,
+    For p parameters and m outputs it takes about mp² + p³/3 operations and 2mp + 2p² numbers,
     where m counts one micro-batch. More than 16,384 parameters are refused. Multiples and sums of
     operators are inverted whole, at p products for a term that has no model.
+
+    If p > 32 and M is singular to rounding, a second factorization against J itself wins back the
+    digits, so that they are lost as κ(J) and not as κ(J)². That takes twice the work again, and
+    mp + 2p² more numbers.
     """
 
     def inverse(self, state: None, operator: Operator) -> Inverse:
         params = operator._expansion().problem.params
         _refuse_if_large("ParameterSpace", trees.size(params), "parameters", trees.size(params))
         factors, terms = zip(*operator._summands(), strict=True)
-        matrix = sum(map(trees.scale, factors, map(_matrix_of, terms)))
-        matrix += jnp.diag(_flat_shift(operator))
+        grams, shifts = list(map(_gram_of, terms)), _flat_shift(operator)
+
+        def gram(basis: Array | None) -> Array:
+            return sum(trees.scale(c, term(basis)) for c, term in zip(factors, grams, strict=True))
+
+        matrix = gram(None) + jnp.diag(shifts)
         # On a unit diagonal, rounding harms each parameter in proportion to its own scale.
         diagonal = jnp.abs(jnp.diag(matrix))
         scales = jax.lax.rsqrt(jnp.where(diagonal > 0, diagonal, 1))
@@ -71,25 +88,55 @@ class ParameterSpace(Stateless):
             # The caller may mean an indefinite matrix, which jitter would turn into another.
             lu = linalg.lu_factor(balanced)
             return _inverse(operator, lambda r: scales * linalg.lu_solve(lu, scales * r))
-        factor = _cholesky_with_least_jitter(balanced, trees.epsilon(params))
-        return _inverse(operator, lambda r: scales * linalg.cho_solve((factor, True), scales * r))
+        epsilon = trees.epsilon(params)
+        factor, jitter = _cholesky_with_least_jitter(balanced, epsilon)
+        if not all(map(_has_jacobian, terms)):
+            return _inverse(
+                operator, lambda r: scales * linalg.cho_solve((factor, True), scales * r)
+            )
+
+        def factor_again() -> Array:
+            # In the basis that the first factor whitens, the small eigenvalues are large enough to
+            # survive the squaring of J. This is shifted Cholesky QR (Fukaya et al., 2020).
+            basis = linalg.solve_triangular(factor, jnp.diag(scales), lower=True)
+            whitened = gram(basis) + symmetric_product(basis * shifts[None, :], basis)
+            return trees.contract(factor, _cholesky_with_least_jitter(whitened, epsilon)[0])
+
+        has_lost_digits = jnp.min(jnp.diag(factor)) ** 2 < _TRUSTED_PIVOT * jitter
+        cholesky = jax.lax.cond(has_lost_digits, factor_again, lambda: factor), True
+        return _inverse(operator, lambda r: scales * linalg.cho_solve(cholesky, scales * r))
 
 
-def _matrix_of(term: Operator) -> Array:
-    """Return the matrix without its shift, or its Gauss-Newton part if it has a model."""
+def _has_jacobian(term: Operator) -> bool:
+    return term._has_model and trees.size(trees.to_real(term.like)) > FEW_PARAMETERS
+
+
+def _gram_of(term: Operator) -> Callable[[Array | None], Array]:
+    """Return T ↦ TATᵀ, where A is the matrix without its shift, or else its Gauss-Newton part.
+
+    None stands for the identity, and is all that a term without a Jacobian takes.
+    """
     if not term._has_model:
-        return Operator(term._unshifted_product, like=term.like).to_dense()
+        return lambda _: Operator(term._unshifted_product, like=term.like).to_dense()
     expansion = term._expansion()
-    size = trees.size(expansion.problem.params)
-    if size <= FEW_PARAMETERS:
-        return Operator(expansion.product, like=expansion.problem.params).to_dense()
+    split, params = expansion.split, expansion.problem.params
+    if not _has_jacobian(term):
+        return lambda _: Operator(expansion.product, like=params).to_dense()
 
-    def matrix_of_part(piece: ExpandedPart) -> Array:
+    def checked_jacobian(piece: ExpandedPart) -> Array:
+        size = trees.size(params)
         _refuse_if_large("ParameterSpace", size, "parameters", trees.size(piece.outputs))
-        jacobian = jacobian_of(expansion, piece)
-        return trees.contract(jacobian.T, weigh(expansion, piece, jacobian))
+        return jacobian_of(expansion, piece)
 
-    return expansion.sum(matrix_of_part)
+    held = None if split.microbatch_size else checked_jacobian(expansion.expand(split.whole()))
+
+    def gram_of_part(basis: Array | None, piece: ExpandedPart) -> Array:
+        jacobian = checked_jacobian(piece) if held is None else held
+        if basis is not None:
+            jacobian = trees.contract(jacobian, split.varying(basis), (1, 1))
+        return symmetric_product(jacobian.T, weigh(expansion, piece, jacobian).T)
+
+    return lambda basis: expansion.sum(functools.partial(gram_of_part, basis))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,17 +158,9 @@ class OutputSpace(Stateless):
         problem = expansion.problem
         rows = sum(trees.size(output_shapes(e.problem)) * e.split.devices for _, e in terms)
         _refuse_if_large("OutputSpace", rows, "outputs", trees.size(problem.params))
-        # Scaling J's columns by the shift turns weight decay with a mask into one uniform λ.
-        shifts = _flat_shift(operator)
-        shift = shifts.max()
-        # Far smaller shifts would drown the other columns in rounding, and are left to CG.
-        shifts = jnp.maximum(shifts, trees.epsilon(problem.params) ** 0.3 * shift)
-        scales = jnp.where(shifts > 0, jnp.sqrt(shift / shifts), 1)
+        shift, scales = uniform_shift(operator)
         jacobian, kernel, project = _woodbury_terms(terms, scales)
-
-        # The identity subtracts nearly equal numbers, so λ must stay above the rounding of G.
-        shift = jnp.maximum(shift, 16 * trees.epsilon(problem.params) * jnp.abs(jnp.trace(kernel)))
-        shift = jnp.where(shift == 0, 1, shift)
+        shift = above_rounding(shift, kernel, problem.params)
         factors = linalg.lu_factor(kernel / shift + jnp.eye(len(kernel), dtype=kernel.dtype))
 
         def solve(residual: Array) -> Array:
@@ -141,7 +180,22 @@ class OutputSpace(Stateless):
             solution = scales * trees.contract(linalg.lu_solve(factors, right_side), jacobian)
             return trees.unflatten(solution, problem.params)
 
-        return _OutputInverse(**vars(_inverse(operator, solve)), solve_pulled=solve_from_outputs)
+        return OutputInverse(**vars(_inverse(operator, solve)), solve_pulled=solve_from_outputs)
+
+
+def uniform_shift(operator: Operator) -> tuple[Array, Array]:
+    """Return one λ, and the scales of J's columns with which it stands for a shift by leaf."""
+    shifts = _flat_shift(operator)
+    shift = shifts.max()
+    # Far smaller shifts would drown the other columns in rounding, and are left to CG.
+    shifts = jnp.maximum(shifts, trees.epsilon(operator.like) ** 0.3 * shift)
+    return shift, jnp.where(shifts > 0, jnp.sqrt(shift / shifts), 1)
+
+
+def above_rounding(shift: Array, kernel: Array, params: PyTree) -> Array:
+    """Woodbury's identity subtracts nearly equal numbers, so λ must stay above G's rounding."""
+    shift = jnp.maximum(shift, 16 * trees.epsilon(params) * jnp.abs(jnp.trace(kernel)))
+    return jnp.where(shift == 0, 1, shift)
 
 
 def _woodbury_terms(
@@ -157,7 +211,7 @@ def _woodbury_terms(
         def times_hessian(columns: Array) -> Array:
             return trees.scale(factor, weigh(expansion, piece, columns))
 
-        kernel = times_hessian(_times_own_transpose(jacobian))
+        kernel = times_hessian(symmetric_product(jacobian, jacobian))
         return jacobian, kernel, lambda r: times_hessian(trees.contract(jacobian, r[:, None]))[:, 0]
 
     def both_jacobians(factor: ArrayLike, expansion: Expansion, part: Part) -> tuple[Array, Array]:
@@ -170,16 +224,16 @@ def _woodbury_terms(
     return jacobian, trees.contract(weighted, jacobian.T), lambda r: trees.contract(weighted, r)
 
 
-def _times_own_transpose(matrix: Array) -> Array:
-    """Return MMᵀ from its lower blocks, since XLA makes no use of the symmetry."""
-    strips = jnp.array_split(matrix, min(4, -(-len(matrix) // 128)))
-    indices = range(len(strips))
-    lower = {(i, j): trees.contract(strips[i], strips[j].T) for i in indices for j in range(i + 1)}
+def symmetric_product(left: Array, right: Array) -> Array:
+    """Return a symmetric left·rightᵀ from its lower blocks, since XLA makes no use of symmetry."""
+    indices = range(min(4, -(-len(left) // 128)))
+    lefts, rights = (jnp.array_split(matrix, len(indices)) for matrix in (left, right))
+    lower = {(i, j): trees.contract(lefts[i], rights[j].T) for i in indices for j in range(i + 1)}
     return jnp.block([[lower[i, j] if j <= i else lower[j, i].T for j in indices] for i in indices])
 
 
-def _cholesky_with_least_jitter(matrix: Array, epsilon: float) -> Array:
-    """Factor a matrix of unit diagonal that rounding may have made slightly indefinite."""
+def _cholesky_with_least_jitter(matrix: Array, epsilon: float) -> tuple[Array, Array]:
+    """Factor a matrix whose diagonal is up to 1, and return what had to be added to it as well."""
     identity = jnp.eye(len(matrix), dtype=matrix.dtype)
 
     def attempt(carry: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -191,7 +245,8 @@ def _cholesky_with_least_jitter(matrix: Array, epsilon: float) -> Array:
         return ~trees.all_finite(factor) & (jitter < 16 * len(matrix))
 
     start = jnp.asarray(4 * epsilon, matrix.dtype), jnp.full_like(matrix, jnp.nan)
-    return jax.lax.while_loop(has_failed, attempt, start)[1]
+    next_jitter, factor = jax.lax.while_loop(has_failed, attempt, start)
+    return factor, next_jitter / 16
 
 
 def _has_negative(scalars: PyTree) -> bool:
@@ -217,5 +272,5 @@ def _refuse_if_large(name: str, size: int, what: str, other_size: int) -> None:
         raise ValueError(
             f"{name} is limited to {MAX_DENSE_SIZE:,} {what} and to {MAX_JACOBIAN_ENTRIES:,} "
             f"entries in a matrix, but this problem needs {size:,} × {other_size:,}. Use the "
-            "Kronecker or Nystrom preconditioner."
+            "Kronecker, Nystrom or Sketch preconditioner."
         )

@@ -1,15 +1,27 @@
 """The dense Jacobian of one part of a batch, by the cheapest route that is right."""
 
+import math
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from curvature._core import sharding, trees
 from curvature._core.basis import images_of_basis, side_by_side
 from curvature._core.expansion import ExpandedPart, Expansion
-from curvature._core.linearize import pullback
+from curvature._core.linearize import LinearMap, pullback
 from curvature._core.problem import Outputs, Problem
 from curvature._core.split import example_counts, has_examples
+from curvature._core.trees import PyTree
+
+# Some leaves of a batch, by their place in it.
+Group = dict[int, Array]
+# Each derivative in a residual adds a copy of the rows. Rounds keep the copies small, and in a
+# CPU's cache, which halves the time of a large J. An accelerator needs more work in a round.
+_ENTRIES_AT_ONCE_ON_CPU = 2**19
+_ENTRIES_AT_ONCE = 2**24
 
 
 def output_shapes(problem: Problem) -> Outputs:
@@ -41,40 +53,97 @@ def jacobian_of(expansion: Expansion, piece: ExpandedPart) -> Array:
             return images_of_basis(piece.pull, piece.outputs).astype(dtype)
         return images_of_basis(piece.push, params).T.astype(dtype)
 
-    lengths = set(example_counts(piece.part.batch).values())
-    if not all(output.ndim and len(output) in lengths for output in piece.outputs):
+    def by_example() -> Array:
+        indices = range(len(piece.outputs))
+        return jnp.concatenate([_rows_by_example(expansion.problem, piece, i) for i in indices])
+
+    def is_wrong(jacobian: Array) -> Array:
+        probe = split.varying(probe_of(params))
+        expected = trees.flatten(piece.push(trees.unflatten(probe, params))).astype(dtype)
+        # The model may hold collectives, so all devices must take the same branch.
+        is_wrong_here = misses(jacobian, probe, expected, params)
+        return split.sum_over_devices(is_wrong_here.astype(jnp.int32)) > 0
+
+    if not _are_as_long(piece.outputs, piece.part.batch):
         return by_linearization()
+    return with_fallback(by_example, is_wrong, by_linearization)
+
+
+def with_fallback(
+    by_example: Callable[[], Array], is_wrong: Callable[[Array], Array], slowly: Callable[[], Array]
+) -> Array:
+    """Return rows that were found from a few examples at a time, unless the model forbids that."""
     try:
-        jacobian = jnp.concatenate(
-            [_rows_by_example(expansion.problem, piece, i) for i in range(len(piece.outputs))]
-        )
+        rows = by_example()
     except Exception:
         # The model is the user's, and may refuse a batch of one in any way.
-        return by_linearization()
-
+        return slowly()
     # Batch norm and dropout give one example other derivatives alone than in its batch.
-    probe = split.varying(jax.random.normal(jax.random.key(0), (trees.size(params),), dtype))
-    expected = trees.flatten(piece.push(trees.unflatten(probe, params))).astype(dtype)
+    return lax.cond(is_wrong(rows), slowly, lambda: rows)
+
+
+def probe_of(params: PyTree) -> Array:
+    return jax.random.normal(jax.random.key(0), (trees.size(params),), trees.scalar_dtype(params))
+
+
+def misses(matrix: Array, probe: Array, expected: Array, params: PyTree) -> Array:
     tolerance = trees.epsilon(params) ** 0.5 * trees.norm(expected)
-    is_wrong = ~(trees.norm(trees.contract(jacobian, probe) - expected) <= tolerance)
-    # The model may hold collectives, so all devices must take the same branch.
-    wrong_devices = split.sum_over_devices(is_wrong.astype(jnp.int32))
-    return lax.cond(wrong_devices > 0, by_linearization, lambda: jacobian)
+    return ~(trees.norm(trees.contract(matrix, probe) - expected) <= tolerance)
+
+
+def has_rows_by_example(expansion: Expansion) -> bool:
+    """Return whether the shapes suggest that each output has a row for each example of a group."""
+    split = expansion.split
+    is_leading = not split.is_divided or set(expansion.example_axes) == {0}
+    return is_leading and _are_as_long(output_shapes(expansion.problem), split.batch)
+
+
+def in_rounds(fn: Callable[[PyTree], Array], stacked: PyTree, entries: int, most: int) -> Array:
+    """Map `fn`, whose result has so many entries, over at most `most` slices at a time."""
+    count = len(jax.tree.leaves(stacked)[0])
+    room = _ENTRIES_AT_ONCE_ON_CPU if jax.default_backend() == "cpu" else _ENTRIES_AT_ONCE
+    rounds = -(-count // max(min(room // entries, most), 1))
+    if rounds <= 1:
+        return jax.vmap(fn)(stacked)
+    # Equal rounds spare the second copy of `fn` that a remainder takes.
+    padded = np.minimum(np.arange(rounds * -(-count // rounds)), count - 1).reshape(rounds, -1)
+    results = lax.map(jax.vmap(fn), jax.tree.map(lambda x: x[padded], sharding.replicated(stacked)))
+    return lax.collapse(results, 0, 2)[:count]
+
+
+def model_on_examples(
+    problem: Problem, batch: PyTree, index: int, length: int
+) -> tuple[Group, Callable[[Group], LinearMap]]:
+    """Return the leaves of the batch that are as long as one output, and a way to replace them.
+
+    That takes a few of their examples, and returns u ↦ Jᵀu of the output on those, flattened.
+    """
+    leaves, structure = jax.tree.flatten(batch)
+    group = {i: x for i, x in enumerate(leaves) if has_examples(x) and len(x) == length}
+    params = problem.split.varying(problem.params)
+
+    def pull_on(examples: Group) -> LinearMap:
+        few = jax.tree.unflatten(structure, [examples.get(i, x) for i, x in enumerate(leaves)])
+        value, pull, _ = pullback(lambda p: (problem.forward(p, few)[0][index], None), params)
+        return lambda u: trees.flatten(pull(u.reshape(value.shape).astype(value.dtype)))
+
+    return group, pull_on
 
 
 def _rows_by_example(problem: Problem, piece: ExpandedPart, index: int) -> Array:
     """Return the rows of one output, giving the model one example of its group at a time."""
     output = piece.outputs[index]
-    leaves, structure = jax.tree.flatten(piece.part.batch)
-    group = {i: x for i, x in enumerate(leaves) if has_examples(x) and len(x) == len(output)}
-    params = problem.split.varying(problem.params)
+    group, pull_on = model_on_examples(problem, piece.part.batch, index, len(output))
+    units = problem.split.varying(jnp.eye(math.prod(output.shape[1:]), dtype=output.dtype))
 
-    def rows(example: dict[int, Array]) -> Array:
-        batch = jax.tree.unflatten(
-            structure, [example[i][None] if i in example else leaf for i, leaf in enumerate(leaves)]
-        )
-        value, pull, _ = pullback(lambda p: (problem.forward(p, batch)[0][index], None), params)
-        units = jnp.eye(value.size, dtype=value.dtype).reshape(-1, 1, *output.shape[1:])
-        return jax.vmap(lambda unit: trees.flatten(pull(unit)))(problem.split.varying(units))
+    def rows(example: Group) -> Array:
+        return jax.vmap(pull_on({i: x[None] for i, x in example.items()}))(units)
 
-    return sharding.replicated(jax.vmap(rows)(group)).reshape(output.size, trees.size(params))
+    size = trees.size(problem.params)
+    stacked = in_rounds(rows, group, len(units) * size, len(output))
+    return sharding.replicated(stacked).reshape(output.size, size)
+
+
+def _are_as_long(outputs: Outputs, batch: PyTree) -> bool:
+    lengths = set(example_counts(batch).values())
+    return all(output.ndim and len(output) in lengths for output in outputs)

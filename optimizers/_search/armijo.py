@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from curvature.extend import PyTree, trees, validation
+from curvature.extend import PyTree, can_bend, trees, validation
 from optimizers._model import LocalModel
 from optimizers._search.bend import find_bend
 from optimizers._search.protocol import SearchResult
@@ -25,8 +25,8 @@ class _Trials(NamedTuple):
 class Armijo:
     """Shorten the update s until f(θ + s) ≤ f(θ) + sufficient_decrease·gᵀs, up to rounding.
 
-    A try costs a forward pass. With an exact preconditioner the search follows a curve, bent so
-    that the outputs move as the linear model said they would. That is the geodesic acceleration
+    A try costs a forward pass. With `Sketch` or an exact preconditioner the search follows a curve,
+    bent so that the outputs move as the linear model said. That is the geodesic acceleration
     of Transtrum and Sethna (2012), by finite differences, repeated with Anderson acceleration until
     the objective settles. It allows far longer steps along curved valleys. A round costs about two
     gradients and reuses the step's factorization. However few rounds run, the bend holds
@@ -56,7 +56,7 @@ class Armijo:
         # Only the damping needs the whole step tried, which costs a forward pass.
         trial_rate = jnp.where(proposal._is_damped, 1, learning_rate)
         bend = None
-        if self.corrections and model._is_exact:
+        if self.corrections and can_bend(model.inverse):
             bend = find_bend(model, proposal, self.corrections)
 
         def path(rate: Array) -> PyTree:

@@ -31,6 +31,7 @@ OPTIMIZERS = {
     "kronecker": dict(preconditioner=preconditioners.Kronecker(), weight_decay=1e-3),
     "diagonal": dict(LONG_SOLVES["long_diagonal"], stopping_rule=Residual(max_iterations=6)),
     "nystrom": dict(preconditioner=preconditioners.Nystrom(rank=16)),
+    "sketch": dict(preconditioner=preconditioners.Sketch(rows=24)),
     "parameter_space": dict(preconditioner=preconditioners.ParameterSpace()),
     "plain": dict(preconditioner=None),
     # Backtracking has iterates 5, 7 and 8 to choose from.

@@ -5,7 +5,14 @@ import numpy as np
 import pytest
 
 import curvature
-from curvature.preconditioners import Automatic, Kronecker, Nystrom, OutputSpace, ParameterSpace
+from curvature.preconditioners import (
+    Automatic,
+    Kronecker,
+    Nystrom,
+    OutputSpace,
+    ParameterSpace,
+    Sketch,
+)
 from tests import tiny_models
 
 
@@ -35,7 +42,8 @@ def choice(automatic, inputs, hidden, outputs, examples, dtype, **options):
         pytest.param((1, 2, 1, 1_000_000, np.float64), ParameterSpace, id="classical_fit"),
         pytest.param((2, 64, 1, 1000, np.float64), ParameterSpace, id="few_parameters"),
         pytest.param((64, 64, 1, 500, np.float64), OutputSpace, id="few_outputs"),
-        pytest.param((128, 128, 1, 20_000, np.float64), Nystrom, id="many_of_both"),
+        pytest.param((128, 128, 1, 20_000, np.float64), Sketch, id="many_of_both"),
+        pytest.param((8, 10, 1, 1_000_000, np.float64), Nystrom, id="within_nystroms_rank"),
         pytest.param((784, 256, 784, 1000, np.float32), Kronecker, id="autoencoder"),
         pytest.param((784, 512, 10, 500, np.float32), Kronecker, id="classifier"),
         pytest.param((400, 250, 1, 256, np.float32), Kronecker, id="one_output_on_a_minibatch"),
@@ -51,6 +59,15 @@ def test_a_jacobian_beyond_the_memory_budget_is_not_formed():
     jacobian_bytes = 8 * 500 * (64 * 64 + 2 * 64)
     assert choice(Automatic(memory_budget=jacobian_bytes - 1), *problem) is not OutputSpace
     assert choice(Automatic(memory_budget=0), *problem) is Kronecker
+
+
+def test_outputs_that_belong_to_no_examples_are_left_to_nystrom(float64):
+    def choose(params):
+        problem = lambda p, x: (p * x)[1:], lambda y, _: y @ y, params
+        operator = curvature.gauss_newton(*problem, batch=params)
+        assert Automatic().choose(operator) == Nystrom()
+
+    jax.eval_shape(choose, np.zeros(20_000))
 
 
 def test_the_memory_budget_also_holds_the_vectors_that_bend_the_line_search():

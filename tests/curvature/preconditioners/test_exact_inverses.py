@@ -126,6 +126,28 @@ def test_a_solve_from_the_outputs_keeps_its_digits_under_tiny_damping(microbatch
     assert_close(flat(found), (values / (values**2 + 6 * damping) * (residuals @ left)) @ right)
 
 
+@pytest.mark.parametrize("microbatch_size", [None, pytest.param(50, marks=pytest.mark.slow)])
+def test_in_float32_a_solve_loses_digits_as_the_jacobian_and_not_as_its_square(microbatch_size):
+    # κ(J)² is 10⁹, so JᵀJ in float32 has no digit of its smaller eigenvalues.
+    left, right = np.linalg.qr(normal(0, 200, 40))[0], np.linalg.qr(normal(1, 40, 40))[0]
+    jacobian = ((left * np.geomspace(1, 3e-5, 40)) @ right).astype(np.float32)
+    damping = 1e-9
+
+    @jax.jit
+    def solve(params):
+        options = dict(damping=damping, reduction="sum", microbatch_size=microbatch_size)
+        operator = curvature.gauss_newton(
+            lambda p, rows: rows @ p, lambda y, _: y @ y / 2, params, batch=jacobian, **options
+        )
+        return ParameterSpace().inverse(None, operator)(params)
+
+    vector = normal(2, 40).astype(np.float32)
+    with jax.enable_x64(False):
+        found = solve(vector)
+    matrix = jacobian.astype(float).T @ jacobian + damping * np.eye(40)
+    assert_close(found, np.linalg.solve(matrix, vector), 1e-2)
+
+
 def test_nystrom_is_exact_beyond_the_rank_of_the_matrix_and_helps_below_it():
     # Six examples of three classes give a rank of 12.
     (exact, partial), matrix = inverses_and_matrix(softmax(), Nystrom(rank=16), Nystrom(rank=9))
