@@ -1,5 +1,6 @@
 """Second-order optimizers as optax transformations."""
 
+from optimizers._balance import BalanceTerms
 from optimizers._curvatures import (
     Curvature,
     EmpiricalFisher,
@@ -32,6 +33,7 @@ __all__ = [
     "Armijo",
     "Backtracking",
     "Cauchy",
+    "BalanceTerms",
     "Curvature",
     "DampingRule",
     "EmpiricalFisher",

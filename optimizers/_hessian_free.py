@@ -7,6 +7,7 @@ from curvature import RelativeProgress, StoppingRule
 from curvature.extend import AxisName, PyTree, Reduction, check_reduction, validation, without_aux
 from curvature.preconditioners import Automatic, Preconditioner, SquaredGradients
 from optimizers import _hyperparameters as hyperparameters
+from optimizers._balance import Balanced, BalanceTerms
 from optimizers._curvatures import Curvature, Function, GaussNewton
 from optimizers._damping.first import OVER_CURVATURE, FirstDamping
 from optimizers._damping.levenberg_marquardt import LevenbergMarquardt
@@ -42,6 +43,7 @@ def hessian_free(
     microbatch_size: int | None = None,
     axis_name: AxisName = None,
     has_aux: bool = False,
+    balance: BalanceTerms | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Return a Hessian-free optimizer whose defaults need no tuning.
 
@@ -97,6 +99,8 @@ def hessian_free(
         microbatch_size: The most examples that the model sees at once.
         axis_name: The `pmap` or `shard_map` axis over which the batch is split.
         has_aux: Whether `loss_fn` returns `(loss, aux)`. The optimizer ignores `aux`.
+        balance: A `BalanceTerms`, if the outputs are residuals with a leaf for each term of the
+            loss. `grads` must then be None.
     """
     hyperparameters.check(learning_rate, weight_decay, weight_decay_mask)
     if init_damping is not None:
@@ -109,6 +113,8 @@ def hessian_free(
     _check_part("line_search", line_search, "search", Armijo)
     if isinstance(damping_rule, type) or not callable(damping_rule):
         _check_part("damping_rule", damping_rule, "update", NoiseAware)
+    if not isinstance(balance, BalanceTerms | None):
+        raise TypeError(f"balance is {balance!r}. Pass an instance, BalanceTerms(), or None.")
     objective = Objective(
         forward_fn=forward_fn,
         loss_fn=without_aux(loss_fn) if has_aux else loss_fn,
@@ -135,7 +141,8 @@ def hessian_free(
         line_search=line_search or NoSearch(),
         damping_rule=damping_rule,
     )
-    return optax.GradientTransformationExtraArgs(algorithm.init, algorithm.update)
+    steps = algorithm if balance is None else Balanced(algorithm, balance)
+    return optax.GradientTransformationExtraArgs(steps.init, steps.update)
 
 
 def martens_hessian_free(
@@ -156,6 +163,7 @@ def martens_hessian_free(
     microbatch_size: int | None = None,
     axis_name: AxisName = None,
     has_aux: bool = False,
+    balance: BalanceTerms | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Return the optimizer of Martens (2010), "Deep learning via Hessian-free optimization".
 
@@ -180,6 +188,7 @@ def martens_hessian_free(
         microbatch_size=microbatch_size,
         axis_name=axis_name,
         has_aux=has_aux,
+        balance=balance,
     )
 
 
