@@ -17,7 +17,7 @@ from benchmarks.curve import score_at, time_to
 from benchmarks.race import CURVES
 
 RESULTS = Path(__file__).with_name("results")
-OURS = ("kronecker_descent", "hessian_free", "hessian_free_decay")
+OURS = ("kronecker_descent", "hessian_free", "hessian_free_decay", "hessian_free_balanced")
 
 Race = dict[str, Any]  # what `race.race` stores for one task
 Entry = dict[str, Any]  # one contestant's part of it

@@ -24,7 +24,11 @@ FACTORS = {
     "damping": 10,
     "inverse_period": 3,
 }
-CHOICES = {"linear_solver": ("qr", "cholesky")}
+CHOICES = {
+    "linear_solver": ("qr", "cholesky"),
+    "method": ("trf", "lm"),
+    "scaling": ("none", "jacobian"),
+}
 AXES = (*FACTORS, *CHOICES)
 
 

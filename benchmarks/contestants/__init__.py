@@ -43,6 +43,7 @@ CONTESTANTS = {
     "kronecker_descent": Contestant("ours", "kronecker_descent", decay),
     "hessian_free": Contestant("ours", "hessian_free"),
     "hessian_free_decay": Contestant("ours", "hessian_free_decay", decay),
+    "hessian_free_balanced": Contestant("ours", "hessian_free_balanced"),
     "martens": Contestant("ours", "martens", time_factor=4),
     "adam": Contestant("optax_peers", "adam", warm_up_and_decay),
     "muon": Contestant("optax_peers", "muon", warm_up_and_decay),
@@ -53,4 +54,5 @@ CONTESTANTS = {
     "somax_sgn": Contestant("somax_peers", "sgn", warm_up_and_decay),
     "somax_egn": Contestant("somax_peers", "egn"),
     "optimistix_lm": Contestant("optimistix_peer", "levenberg_marquardt"),
+    "scipy": Contestant("scipy_peer", "least_squares"),
 }

@@ -1,5 +1,7 @@
 """Adam, AdamW, Muon and L-BFGS from optax."""
 
+import dataclasses
+
 import jax
 import optax
 from jax import Array
@@ -31,6 +33,8 @@ def muon(task: Task, batch_size: int, adam_fraction: float = 1.0) -> Stepper:
 
 def lbfgs(task: Task, memory: int) -> Stepper:
     """L-BFGS with its zoom line search, on one flat vector so that its recursion is cheap."""
+    # Its pairs of gradients must come from one objective.
+    task = dataclasses.replace(task, draw=None)
     optimizer = optax.lbfgs(memory_size=memory)
 
     def update(params: PyTree, state: PyTree, batch: PyTree, rate: Array) -> tuple[PyTree, PyTree]:

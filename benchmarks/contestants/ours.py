@@ -29,6 +29,12 @@ def hessian_free_decay(
     return _stepper(task, batch_size, optimizer)
 
 
+def hessian_free_balanced(task: Task) -> Stepper:
+    balance = optimizers.BalanceTerms()
+    optimizer = optimizers.hessian_free(task.forward_fn, task.loss_fn, balance=balance)
+    return _stepper(task, None, optimizer)
+
+
 def martens(task: Task, batch_size: int | None = None) -> Stepper:
     optimizer = optimizers.martens_hessian_free(task.forward_fn, task.loss_fn)
     return _stepper(task, batch_size, optimizer)

@@ -10,7 +10,7 @@ from benchmarks.contestants.stepper import Stepper, jitted
 from benchmarks.tasks.task import PyTree, Task
 
 
-def soap(task: Task, batch_size: int, inverse_period: int) -> Stepper:
+def soap(task: Task, inverse_period: int, batch_size: int | None = None) -> Stepper:
     """opttx preconditions only matrices, so it gets each kernel as (fan-in, fan-out)."""
     like = task.init(0)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks.tasks import autoencoder, classifier, fine_tuning, pde, transformer
+from benchmarks.tasks import autoencoder, classifier, fine_tuning, hard_pdes, pde, transformer
 from benchmarks.tasks.task import Task
 
 # Each builder takes the folder that holds mnist.npz. The PDE builders switch JAX to float64.
@@ -15,6 +15,11 @@ TASKS: dict[str, Callable[[Path], Task]] = {
     "poisson_small": lambda _: pde.poisson(widths=(2, 64, 1), seconds=10),
     "poisson": lambda _: pde.poisson(widths=(2, 64, 64, 1), seconds=20),
     "reaction": lambda _: pde.reaction(widths=(2, 48, 48, 1), seconds=15),
+    **{
+        name: lambda _, equation=equation: hard_pdes.build(equation)
+        for name, equation in hard_pdes.EQUATIONS.items()
+    },
+    "helmholtz_large": lambda _: hard_pdes.build(hard_pdes.EQUATIONS["helmholtz"], (64,) * 4),
 }
 
 __all__ = ["TASKS", "Task"]

@@ -34,8 +34,8 @@ def reaction(widths: Sequence[int], seconds: float) -> Task:
 
 
 def loss_fn(residuals: dict[str, Array], batch: dict[str, Array]) -> Array:
-    """Return half the mean square inside plus half the mean square on the edge."""
-    return (jnp.mean(residuals["interior"] ** 2) + jnp.mean(residuals["boundary"] ** 2)) / 2
+    """Return half the sum of each term's mean square."""
+    return sum(jnp.mean(term**2) for term in residuals.values()) / 2
 
 
 def stack_residuals(residuals: dict[str, Array]) -> Array:
@@ -43,7 +43,7 @@ def stack_residuals(residuals: dict[str, Array]) -> Array:
     return jnp.concatenate([part / len(part) ** 0.5 for part in residuals.values()])
 
 
-def _network(params: list[Layer], x: Array) -> Array:
+def network(params: list[Layer], x: Array) -> Array:
     for layer in params[:-1]:
         x = jnp.tanh(dense(layer, x))
     return dense(params[-1], x)[0]
@@ -83,7 +83,7 @@ def _manufactured(
     test_points = _grid(np.linspace(0, 1, 101))
 
     def forward_fn(params: list[Layer], batch: dict[str, Array]) -> dict[str, Array]:
-        u = partial(_network, params)
+        u = partial(network, params)
         inside = jax.vmap(lambda x: operator(u, x) - operator(solution, x))
         on_edge = jax.vmap(lambda x: u(x) - solution(x))
         return {"interior": inside(batch["interior"]), "boundary": on_edge(batch["boundary"])}
@@ -91,7 +91,7 @@ def _manufactured(
     @jax.jit
     def relative_error(params: list[Layer], points: Array) -> Array:
         exact = jax.vmap(solution)(points)
-        found = jax.vmap(partial(_network, params))(points)
+        found = jax.vmap(partial(network, params))(points)
         return jnp.linalg.norm(found - exact) / jnp.linalg.norm(exact)
 
     interior = _grid(np.linspace(0, 1, per_side + 2)[1:-1])

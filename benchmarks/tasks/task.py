@@ -16,7 +16,7 @@ _ORDER_LENGTH = 4_000_000
 
 
 class Source(NamedTuple):
-    """The training data and the order of their examples; an argument of each compiled step."""
+    """The data, and their order or else the seed; an argument of each compiled step."""
 
     data: PyTree
     order: Array
@@ -38,6 +38,7 @@ class Task:
         num_examples: How many examples batches are drawn from; 0 where `data` is the one batch.
         convolutional: Whether the model has convolutions, which are slow in compiled loops.
         gather: Maps `data` and example indices to a batch.
+        draw: Maps a key to a batch like `data`, where every step gets new points.
     """
 
     seconds: float
@@ -53,6 +54,7 @@ class Task:
     gather: Callable[[PyTree, Array], PyTree] = lambda data, rows: jax.tree.map(
         lambda leaf: leaf[rows], data
     )
+    draw: Callable[[Array], PyTree] | None = None
 
     def loss(self, params: PyTree, batch: PyTree) -> Array:
         return self.loss_fn(self.forward_fn(params, batch), batch)
@@ -60,7 +62,7 @@ class Task:
     def source(self, seed: int) -> Source:
         """Shuffle each epoch ahead of time, so that drawing a batch costs one gather."""
         if not self.num_examples:
-            return Source(self.data, jnp.zeros(1, jnp.int32))
+            return Source(self.data, jnp.full(1, seed, jnp.int32))
         rng = np.random.default_rng(seed)
         epochs = range(_ORDER_LENGTH // self.num_examples)
         order = np.concatenate([rng.permutation(self.num_examples) for _ in epochs])
@@ -68,6 +70,8 @@ class Task:
 
     def sample(self, source: Source, step: Array, batch_size: int | None) -> PyTree:
         """Return the batch of one step, or all the data where `batch_size` is None."""
+        if self.draw is not None:
+            return self.draw(jax.random.fold_in(jax.random.key(source.order[0]), step))
         if batch_size is None:
             return source.data
         start = step % (len(source.order) // batch_size) * batch_size

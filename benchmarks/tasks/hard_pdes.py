@@ -1,0 +1,200 @@
+"""Shocks, fast waves and false solutions, with soft conditions and new points at every step."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from benchmarks.tasks import reference_solutions
+from benchmarks.tasks.layers import Layer, init_mlp
+from benchmarks.tasks.pde import loss_fn, network
+from benchmarks.tasks.task import Task
+
+Field = Callable[[Array, Array], Array]  # (t, x) -> a scalar; t is a second length in Helmholtz
+Residual = Callable[[Field, Array, Array], Array]
+
+_POINTS_PER_SIDE = 125
+# Where a term holds: sides of the rectangle, each an axis and an end of it. No side means inside.
+_START, _END, _LEFT, _RIGHT = (0, 0), (0, 1), (1, 0), (1, 1)
+
+
+class Term(NamedTuple):
+    residual: Residual
+    sides: Sequence[tuple[int, int]] = ()
+
+
+class Equation(NamedTuple):
+    """A problem on a rectangle.
+
+    Attributes:
+        span: The range of t.
+        walls: The range of x.
+        terms: The equation and its conditions, by name.
+        solution: Maps ticks along t and along x to the true values on their grid.
+    """
+
+    span: tuple[float, float]
+    walls: tuple[float, float]
+    terms: dict[str, Term]
+    solution: Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+
+def d_t(u: Field, order: int = 1) -> Field:
+    if order == 0:
+        return u
+    return lambda t, x: jax.jvp(lambda t: d_t(u, order - 1)(t, x), (t,), (jnp.ones_like(t),))[1]
+
+
+def d_x(u: Field, order: int = 1) -> Field:
+    return lambda t, x: d_t(lambda x, t: u(t, x), order)(x, t)
+
+
+def _zero_on(*sides: tuple[int, int]) -> Term:
+    return Term(lambda u, t, x: u(t, x), sides)
+
+
+def _starts_as(profile: Callable[[Array], Array]) -> Term:
+    return Term(lambda u, t, x: u(t, x) - profile(x), [_START])
+
+
+def _periodic(period: float, orders: int) -> dict[str, Term]:
+    def jump(order: int, u: Field, t: Array, x: Array) -> Array:
+        return jnp.diff(jax.vmap(d_x(u, order), (None, 0))(t, jnp.stack([x, x + period])))[0]
+
+    return {f"periodic_{order}": Term(partial(jump, order), [_LEFT]) for order in range(orders)}
+
+
+def _burgers(u: Field, t: Array, x: Array) -> Array:
+    return d_t(u)(t, x) + u(t, x) * d_x(u)(t, x) - 0.01 / np.pi * d_x(u, 2)(t, x)
+
+
+def _allen_cahn(u: Field, t: Array, x: Array) -> Array:
+    return d_t(u)(t, x) - 1e-4 * d_x(u, 2)(t, x) - 5 * u(t, x) + 5 * u(t, x) ** 3
+
+
+def _kdv(u: Field, t: Array, x: Array) -> Array:
+    return d_t(u)(t, x) + u(t, x) * d_x(u)(t, x) + 0.022**2 * d_x(u, 3)(t, x)
+
+
+def _helmholtz(u: Field, y: Array, x: Array) -> Array:
+    source = (1 - 17 * np.pi**2) * jnp.sin(np.pi * x) * jnp.sin(4 * np.pi * y)
+    return d_t(u, 2)(y, x) + d_x(u, 2)(y, x) + u(y, x) - source
+
+
+def _standing_waves(t: np.ndarray, x: np.ndarray) -> np.ndarray:
+    slow = np.outer(np.cos(2 * np.pi * t), np.sin(np.pi * x))
+    return slow + np.outer(np.cos(8 * np.pi * t), np.sin(4 * np.pi * x)) / 2
+
+
+EQUATIONS = {
+    "burgers": Equation(
+        (0, 1),
+        (-1, 1),
+        {
+            "interior": Term(_burgers),
+            "start": _starts_as(lambda x: -jnp.sin(np.pi * x)),
+            "walls": _zero_on(_LEFT, _RIGHT),
+        },
+        reference_solutions.burgers,
+    ),
+    "convection": Equation(
+        (0, 1),
+        (0, 2 * np.pi),
+        {
+            "interior": Term(lambda u, t, x: d_t(u)(t, x) + 40 * d_x(u)(t, x)),
+            "start": _starts_as(jnp.sin),
+            **_periodic(2 * np.pi, orders=1),
+        },
+        lambda t, x: np.sin(x[None, :] - 40 * t[:, None]),
+    ),
+    "wave": Equation(
+        (0, 1),
+        (0, 1),
+        {
+            "interior": Term(lambda u, t, x: d_t(u, 2)(t, x) - 4 * d_x(u, 2)(t, x)),
+            "start": _starts_as(lambda x: jnp.sin(np.pi * x) + jnp.sin(4 * np.pi * x) / 2),
+            "at_rest": Term(lambda u, t, x: d_t(u)(t, x), [_START]),
+            "walls": _zero_on(_LEFT, _RIGHT),
+        },
+        _standing_waves,
+    ),
+    "helmholtz": Equation(
+        (-1, 1),
+        (-1, 1),
+        {"interior": Term(_helmholtz), "walls": _zero_on(_START, _END, _LEFT, _RIGHT)},
+        lambda y, x: np.outer(np.sin(4 * np.pi * y), np.sin(np.pi * x)),
+    ),
+    "allen_cahn": Equation(
+        (0, 1),
+        (-1, 1),
+        {
+            "interior": Term(_allen_cahn),
+            "start": _starts_as(lambda x: x**2 * jnp.cos(np.pi * x)),
+            **_periodic(2, orders=2),
+        },
+        reference_solutions.allen_cahn,
+    ),
+    "kdv": Equation(
+        (0, 1),
+        (-1, 1),
+        {
+            "interior": Term(_kdv),
+            "start": _starts_as(lambda x: jnp.cos(np.pi * x)),
+            **_periodic(2, orders=3),
+        },
+        reference_solutions.kdv,
+    ),
+}
+
+
+def build(
+    equation: Equation,
+    hidden: Sequence[int] = (24, 24, 24),
+    points: int = 2000,
+    float64: bool = True,
+) -> Task:
+    """Return the task of a tanh network whose inputs are scaled to [−1, 1]."""
+    jax.config.update("jax_enable_x64", float64)
+    low, high = np.transpose([equation.span, equation.walls]).astype(float)
+    ticks = np.linspace(*equation.span, 101), np.linspace(*equation.walls, 257)
+    grid, truth = np.meshgrid(*ticks, indexing="ij"), equation.solution(*ticks)
+
+    def field(params: list[Layer], t: Array, x: Array) -> Array:
+        return network(params, (2 * jnp.stack([t, x]) - low - high) / (high - low))
+
+    def draw(key: Array) -> dict[str, Array]:
+        counts = [len(term.sides) * _POINTS_PER_SIDE or points for term in equation.terms.values()]
+        groups = jnp.split(jax.random.uniform(key, (sum(counts), 2)), np.cumsum(counts)[:-1])
+        batch = {}
+        for (name, term), unit in zip(equation.terms.items(), groups, strict=True):
+            for index, (axis, end) in enumerate(term.sides):
+                unit = unit.at[index :: len(term.sides), axis].set(end)
+            batch[name] = low + (high - low) * unit
+        return batch
+
+    def forward_fn(params: list[Layer], batch: dict[str, Array]) -> dict[str, Array]:
+        return {
+            name: jax.vmap(partial(term.residual, partial(field, params)))(*batch[name].T)
+            for name, term in equation.terms.items()
+        }
+
+    @jax.jit
+    def relative_error(params: list[Layer]) -> Array:
+        found = jnp.vectorize(partial(field, params))(*grid)
+        return jnp.linalg.norm(found - truth) / np.linalg.norm(truth)
+
+    return Task(
+        seconds=120,
+        slice_seconds=5,
+        init=partial(init_mlp, (2, *hidden, 1)),
+        forward_fn=forward_fn,
+        loss_fn=loss_fn,
+        loss_kind="squares",
+        scores=lambda params: {"error": float(relative_error(params))},
+        data=draw(jax.random.key(0)),
+        draw=draw,
+    )
