@@ -18,6 +18,7 @@ nav:
       - Frameworks: frameworks.md
       - Devices: devices.md
       - recurrent.md
+      - PDEs: pdes.md
       - Extending: extending.md
   - Curvature:
       - matrices.md
