@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks import settings
 from benchmarks.contestants import CONTESTANTS
-from benchmarks.tasks import TASKS
+from benchmarks.tasks import TASKS, hard_pdes
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -17,7 +17,9 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 
 
 def add_selection(result: argparse.ArgumentParser, tasks: list[str]) -> None:
-    result.add_argument("--tasks", nargs="+", choices=tasks, default=tasks)
+    # A race on the hard PDEs takes hours, so they must be named.
+    usual = [task for task in tasks if task not in hard_pdes.EQUATIONS]
+    result.add_argument("--tasks", nargs="+", choices=tasks, default=usual)
     result.add_argument("--contestants", nargs="+", choices=CONTESTANTS, default=list(CONTESTANTS))
 
 

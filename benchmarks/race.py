@@ -40,11 +40,11 @@ def race(task: str, names: list[str], seeds: int, data: Path, kfac_python: Path 
             for name in names:
                 print(f"{task}, seed {seed}, {name}: {results[name]['curves'][-1][-1]}", flush=True)
             CURVES.mkdir(exist_ok=True)
-            record = {"seconds": seconds, "machine": _machine(), "contestants": results}
+            record = {"seconds": seconds, "machine": machine(), "contestants": results}
             (CURVES / f"{task}.json").write_text(json.dumps(record))
 
 
-def _machine() -> str:
+def machine() -> str:
     cpu_info = Path("/proc/cpuinfo")
     lines = cpu_info.read_text().splitlines() if cpu_info.exists() else []
     models = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]

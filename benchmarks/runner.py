@@ -1,7 +1,6 @@
 """One contestant on one task, with a clock that runs only while it steps."""
 
 import time
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -9,7 +8,7 @@ import jax
 from benchmarks.contestants import CONTESTANTS
 from benchmarks.contestants.stepper import Stepper
 from benchmarks.settings import Settings
-from benchmarks.tasks import TASKS
+from benchmarks.tasks import Task
 
 # Steps run for about this long between two looks at the clock, which makes dispatch negligible.
 _BURST_SECONDS = 0.05
@@ -21,8 +20,8 @@ Point = dict[str, float]
 class Runner:
     """Runs in the calling process. `Worker` gives it a process of its own."""
 
-    def __init__(self, task: str, contestant: str, data: Path) -> None:
-        self.task = TASKS[task](data)
+    def __init__(self, task: Task, contestant: str) -> None:
+        self.task = task
         self.contestant = CONTESTANTS[contestant]
         self._compiled: dict[str, tuple[Stepper, float]] = {}
 

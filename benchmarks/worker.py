@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from benchmarks.runner import Point, Runner
 from benchmarks.settings import Settings
+from benchmarks.tasks import TASKS
 
 
 class Worker:
@@ -53,7 +54,7 @@ def _serve(task: str, contestant: str, data: str) -> None:
     # Whatever an optimizer prints goes to stderr, and so stays out of the replies.
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    runner = Runner(task, contestant, Path(data))
+    runner = Runner(TASKS[task](Path(data)), contestant)
     for line in sys.stdin:
         method, *arguments = json.loads(line)
         print(json.dumps(getattr(runner, method)(*arguments)), file=replies, flush=True)

@@ -59,7 +59,11 @@ def jitted(
         return jax.tree.map(lambda leaf: jnp.array(leaf, jnp.result_type(leaf)), carry)
 
     def step(carry: Carry, source: Source, rate: Array) -> Carry:
-        batch = task.sample(source, carry.step, batch_size)
+        if task.draw is None:
+            batch = task.sample(source, carry.step, batch_size)
+        else:
+            key = jax.random.fold_in(jax.random.key(source.order[0]), carry.step)
+            batch = task.draw(key, carry.params)
         return Carry(*update(carry.params, carry.state, batch, rate), carry.step + 1)
 
     def loop(carry: Carry, source: Source, rate: Array, count: Array) -> Carry:

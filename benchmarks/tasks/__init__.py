@@ -19,7 +19,6 @@ TASKS: dict[str, Callable[[Path], Task]] = {
         name: lambda _, equation=equation: hard_pdes.build(equation)
         for name, equation in hard_pdes.EQUATIONS.items()
     },
-    "helmholtz_large": lambda _: hard_pdes.build(hard_pdes.EQUATIONS["helmholtz"], (64,) * 4),
 }
 
 __all__ = ["TASKS", "Task"]

@@ -155,9 +155,14 @@ def build(
     equation: Equation,
     hidden: Sequence[int] = (24, 24, 24),
     points: int = 2000,
+    candidates: int = 8,
     float64: bool = True,
 ) -> Task:
-    """Return the task of a tanh network whose inputs are scaled to [−1, 1]."""
+    """Return the task of a tanh network whose inputs are scaled to [−1, 1].
+
+    Each step chooses its `points` inside from `candidates` times as many uniform ones, with a
+    density that is half uniform and half the size of the residual.
+    """
     jax.config.update("jax_enable_x64", float64)
     low, high = np.transpose([equation.span, equation.walls]).astype(float)
     ticks = np.linspace(*equation.span, 101), np.linspace(*equation.walls, 257)
@@ -166,7 +171,10 @@ def build(
     def field(params: list[Layer], t: Array, x: Array) -> Array:
         return network(params, (2 * jnp.stack([t, x]) - low - high) / (high - low))
 
-    def draw(key: Array) -> dict[str, Array]:
+    def residuals(term: Term, params: list[Layer], points: Array) -> Array:
+        return jax.vmap(partial(term.residual, partial(field, params)))(*points.T)
+
+    def uniform(key: Array, points: int) -> dict[str, Array]:
         counts = [len(term.sides) * _POINTS_PER_SIDE or points for term in equation.terms.values()]
         groups = jnp.split(jax.random.uniform(key, (sum(counts), 2)), np.cumsum(counts)[:-1])
         batch = {}
@@ -176,11 +184,18 @@ def build(
             batch[name] = low + (high - low) * unit
         return batch
 
+    def draw(key: Array, params: list[Layer]) -> dict[str, Array]:
+        keys = jax.random.split(key)
+        batch = uniform(keys[0], candidates * points)
+        if candidates == 1:
+            return batch
+        sizes = jnp.abs(residuals(equation.terms["interior"], params, batch["interior"]))
+        density = sizes + sizes.mean()
+        chosen = jax.random.choice(keys[1], batch["interior"], (points,), False, density)
+        return batch | {"interior": chosen}
+
     def forward_fn(params: list[Layer], batch: dict[str, Array]) -> dict[str, Array]:
-        return {
-            name: jax.vmap(partial(term.residual, partial(field, params)))(*batch[name].T)
-            for name, term in equation.terms.items()
-        }
+        return {name: residuals(term, params, batch[name]) for name, term in equation.terms.items()}
 
     @jax.jit
     def relative_error(params: list[Layer]) -> Array:
@@ -195,6 +210,6 @@ def build(
         loss_fn=loss_fn,
         loss_kind="squares",
         scores=lambda params: {"error": float(relative_error(params))},
-        data=draw(jax.random.key(0)),
+        data=uniform(jax.random.key(0), points),
         draw=draw,
     )

@@ -38,7 +38,7 @@ class Task:
         num_examples: How many examples batches are drawn from; 0 where `data` is the one batch.
         convolutional: Whether the model has convolutions, which are slow in compiled loops.
         gather: Maps `data` and example indices to a batch.
-        draw: Maps a key to a batch like `data`, where every step gets new points.
+        draw: Maps a key and the parameters to a batch like `data`, where every step gets new points.
     """
 
     seconds: float
@@ -54,7 +54,7 @@ class Task:
     gather: Callable[[PyTree, Array], PyTree] = lambda data, rows: jax.tree.map(
         lambda leaf: leaf[rows], data
     )
-    draw: Callable[[Array], PyTree] | None = None
+    draw: Callable[[Array, PyTree], PyTree] | None = None
 
     def loss(self, params: PyTree, batch: PyTree) -> Array:
         return self.loss_fn(self.forward_fn(params, batch), batch)
@@ -70,8 +70,6 @@ class Task:
 
     def sample(self, source: Source, step: Array, batch_size: int | None) -> PyTree:
         """Return the batch of one step, or all the data where `batch_size` is None."""
-        if self.draw is not None:
-            return self.draw(jax.random.fold_in(jax.random.key(source.order[0]), step))
         if batch_size is None:
             return source.data
         start = step % (len(source.order) // batch_size) * batch_size

@@ -1,0 +1,73 @@
+"""Run one contestant on one hard PDE, and record a row in results/pdes.md."""
+
+import argparse
+import resource
+import sys
+
+from benchmarks import settings
+from benchmarks.contestants import CONTESTANTS
+from benchmarks.race import checkpoints, machine
+from benchmarks.report import RESULTS, markdown_table
+from benchmarks.runner import Runner
+from benchmarks.tasks import hard_pdes
+
+_PAGE = RESULTS / "pdes.md"
+_HEADER = "Arguments", "Last error", "Seconds", "Steps", "Compilation, s", "Peak GB", "Machine"
+_INTRODUCTION = """# Hard PDEs
+
+Each row is one run of `python -m benchmarks.pdes ARGUMENTS`. Rows were not interleaved."""
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("equation", choices=hard_pdes.EQUATIONS)
+    parser.add_argument("--contestant", choices=CONTESTANTS, default="hessian_free_balanced")
+    parser.add_argument("--width", type=int, default=24)
+    parser.add_argument("--layers", type=int, default=3)
+    parser.add_argument("--points", type=int, default=2000)
+    parser.add_argument("--candidates", type=int, default=8, help="for each point; 1 is uniform")
+    parser.add_argument("--float32", action="store_true")
+    parser.add_argument("--seconds", type=float, default=120)
+    parser.add_argument("--target", type=float, default=0, help="stops the run at this error")
+    parser.add_argument("--seed", type=int, default=0)
+    return parser.parse_args()
+
+
+def _record(row: list[str]) -> None:
+    lines = _PAGE.read_text().splitlines() if _PAGE.exists() else []
+    old = [line.strip("| ").split(" | ") for line in lines if line.startswith("| `")]
+    rows = {each[0]: each for each in [*old, row]}
+    _PAGE.write_text(f"{_INTRODUCTION}\n\n{markdown_table(_HEADER, sorted(rows.values()))}\n")
+
+
+def main() -> None:
+    args = _arguments()
+    equation, hidden = hard_pdes.EQUATIONS[args.equation], [args.width] * args.layers
+    task = hard_pdes.build(equation, hidden, args.points, args.candidates, not args.float32)
+    is_listed = args.contestant in settings.lineup(args.equation)
+    chosen = settings.best(args.equation, args.contestant) if is_listed else {}
+    runner = Runner(task, args.contestant)
+    facts = runner.start(args.seed, chosen, args.seconds)
+    for progress in checkpoints(args.seconds, task.slice_seconds):
+        point = runner.advance(progress)
+        print("  ".join(f"{name} {value:<9.3g}" for name, value in point.items()), flush=True)
+        if point["error"] <= args.target:
+            break
+    # macOS counts bytes, and Linux kibibytes.
+    unit = 1 if sys.platform == "darwin" else 1024
+    peak = unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    _record(
+        [
+            f"`{' '.join(sys.argv[1:])}`",
+            f"{point['error']:.1e}",
+            f"{point['seconds']:.0f}",
+            f"{point['steps']}",
+            f"{facts['compile_seconds']:.1f}",
+            f"{peak / 1e9:.1f}",
+            f"{machine()}, JAX {facts['jax']}",
+        ]
+    )
+
+
+if __name__ == "__main__":
+    main()
