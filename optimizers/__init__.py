@@ -32,8 +32,8 @@ from optimizers._structural import StructuralDamping
 __all__ = [
     "Armijo",
     "Backtracking",
-    "Cauchy",
     "BalanceTerms",
+    "Cauchy",
     "Curvature",
     "DampingRule",
     "EmpiricalFisher",
