@@ -18,12 +18,17 @@ nav:
       - Frameworks: frameworks.md
       - Devices: devices.md
       - recurrent.md
-      - PDEs: pdes.md
       - Extending: extending.md
+  - Residuals:
+      - fitting.md
+      - PDEs: pdes.md
   - Curvature:
       - matrices.md
       - Models: models.md
       - spectra.md
+      - forms.md
+      - laplace.md
+      - influence.md
       - Checking a model: check.md
   - performance.md
   - API reference:

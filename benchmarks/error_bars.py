@@ -25,7 +25,7 @@ from jax.flatten_util import ravel_pytree
 
 import curvature
 from benchmarks import digits
-from benchmarks.race import _machine
+from benchmarks.race import machine
 from benchmarks.tasks.layers import dense
 
 RESULTS = Path(__file__).with_name("results") / "error_bars.md"
@@ -174,7 +174,7 @@ def main() -> None:
     lines = [
         "# Error bars on rotated digits",
         "",
-        f"Written by `python -m benchmarks.error_bars` on {_machine()}, JAX {jax.__version__}, "
+        f"Written by `python -m benchmarks.error_bars` on {machine()}, JAX {jax.__version__}, "
         f"laplax {importlib.metadata.version('laplax')}, in float32.",
         "",
         f"| Method | {' | '.join(f'{angle}°' for angle in ANGLES)} | Rotated | Prior | Seconds "

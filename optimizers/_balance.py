@@ -95,6 +95,7 @@ class Balanced:
             None, state._replace(last_step=given, preconditioner_state=inner), params, **keywords
         )
 
+        assert isinstance(after, HessianFreeState)
         is_finite = after.info.cg_status != curvature.Status.NON_FINITE
         regime, sizes = trees.select(is_finite, (after.last_step.regime, new), (last.regime, old))
         return updates, after._replace(

@@ -20,13 +20,13 @@ OPERATIONS = {
 
 
 class DefaultPart:
-    """Shows a default by its class alone, since that class's fields have their own line."""
+    """Shows a default by its name alone, since its fields or arguments have their own line."""
 
     def __init__(self, part):
-        self.name = type(part).__name__
+        self.name = part.__name__ if inspect.isfunction(part) else f"{type(part).__name__}(...)"
 
     def __repr__(self):
-        return f"{self.name}(...)"
+        return self.name
 
 
 def signature_of(function):
@@ -34,7 +34,8 @@ def signature_of(function):
 
     def plain(parameter):
         default = parameter.default
-        default = DefaultPart(default) if dataclasses.is_dataclass(default) else default
+        if dataclasses.is_dataclass(default) or inspect.isfunction(default):
+            default = DefaultPart(default)
         return parameter.replace(annotation=parameter.empty, default=default)
 
     parameters = inspect.signature(function).parameters.values()

@@ -38,7 +38,7 @@ class Task:
         num_examples: How many examples batches are drawn from; 0 where `data` is the one batch.
         convolutional: Whether the model has convolutions, which are slow in compiled loops.
         gather: Maps `data` and example indices to a batch.
-        draw: Maps a key and the parameters to a batch like `data`, where every step gets new points.
+        draw: Maps a key and the parameters to a batch like `data`, if each step gets new points.
     """
 
     seconds: float

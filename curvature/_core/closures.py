@@ -40,7 +40,7 @@ def compiled_by_shape(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
     def call(*args: PyTree) -> PyTree:
         leaves, structure = jax.tree.flatten(args)
         arrays = {i: leaf for i, leaf in enumerate(leaves) if is_array(leaf)}
-        shape = structure, *(jax.typeof(x) if is_array(x) else (type(x), x) for x in leaves)
+        shape: Any = structure, *(jax.typeof(x) if is_array(x) else (type(x), x) for x in leaves)
 
         def on_arrays(arrays: dict[int, Any]) -> PyTree:
             merged = [arrays.get(i, leaf) for i, leaf in enumerate(leaves)]

@@ -158,6 +158,6 @@ def _best_prior(form: Form, norm: Array) -> Array:
     # Both are upper bounds, and the larger the prior, the surer the factorization.
     first = jnp.minimum(float(form.shape[0]) / norm, jnp.sqrt(form.trace())) / norm
     one = jnp.ones_like(first)
-    start = first, mismatch(first), 2 * one, jnp.inf * one, jnp.zeros((), jnp.int32)
+    start: tuple[Array, ...] = first, mismatch(first), 2 * one, jnp.inf * one, jnp.int32(0)
     prior, error, *_ = lax.while_loop(is_gaining, step, start)
     return jnp.where(jnp.abs(error) <= _MAX_MISMATCH, prior, jnp.nan)

@@ -77,7 +77,7 @@ class ParameterSpace(Stateless):
         grams, shifts = list(map(_gram_of, terms)), _flat_shift(operator)
 
         def gram(basis: Array | None) -> Array:
-            return sum(trees.scale(c, term(basis)) for c, term in zip(factors, grams, strict=True))
+            return functools.reduce(jnp.add, map(trees.scale, factors, (g(basis) for g in grams)))
 
         matrix = gram(None) + jnp.diag(shifts)
         # On a unit diagonal, rounding harms each parameter in proportion to its own scale.

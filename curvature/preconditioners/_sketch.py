@@ -65,9 +65,11 @@ class Sketch(Stateless):
     def inverse(self, state: None, operator: Operator) -> Inverse:
         expansion = operator._expansion()
         params = expansion.problem.params
-        factor = abs(next(factor for factor, term in operator._summands() if term._has_model))
+        factor = jnp.abs(next(factor for factor, term in operator._summands() if term._has_model))
         shift, scales = uniform_shift(operator)
-        sketch = _Sketched(expansion, factor**0.5 * scales, *self._rows_and_blocks(params))
+        sketch = _Sketched(
+            expansion, trees.scale(factor**0.5, scales), *self._rows_and_blocks(params)
+        )
         shift = above_rounding(shift, sketch.kernel, params)
         identity = jnp.eye(len(sketch.kernel), dtype=shift.dtype)
         cholesky = jnp.linalg.cholesky(sketch.kernel / shift + identity), True
@@ -166,9 +168,9 @@ class _Sketched:
             product = trees.contract(left, right, (1, 1))
             return (kernel.at[i, :, j].set(product).at[j, :, i].set(product.T), left), None
 
-        pairs = np.array([(i, j) for i in range(blocks) for j in range(i, -1, -1)], np.int32)
-        shapes = 2 * self._shape, (rows, len(self._scales))
-        start = tuple(jnp.zeros(shape, self._scales.dtype) for shape in shapes)
+        pairs = jnp.array([(i, j) for i in range(blocks) for j in range(i, -1, -1)], jnp.int32)
+        dtype = self._scales.dtype
+        start = jnp.zeros(2 * self._shape, dtype), jnp.zeros((rows, len(self._scales)), dtype)
         return lax.scan(visit, start, pairs)[0][0].reshape(blocks * rows, -1)
 
     def _block(self, index: Array | int) -> Array:

@@ -108,19 +108,18 @@ def checked_box(bounds: Bounds | None, params: PyTree) -> Box | None:
         _checked_pair("params" + jax.tree_util.keystr(path), leaf, low, high)
         for (path, leaf), low, high in zip(leaves, *sides, strict=True)
     ]
-    return Box(*(structure.unflatten(side) for side in zip(*pairs, strict=True)))
+    return Box(*(jax.tree.unflatten(structure, side) for side in zip(*pairs, strict=True)))
 
 
 def _by_leaf(side: str, bound: PyTree, params: PyTree) -> list[Any]:
     """Spread a prefix tree over the leaves. A list of numbers and a vector stand for each other."""
-    structure = jax.tree.structure(params)
-    if jax.tree_util.treedef_is_leaf(structure):
+    if jax.tree_util.treedef_is_leaf(jax.tree.structure(params)):
         return [bound]
     if type(params) in (list, tuple) and validation.is_array(bound):
         is_vector = bound.shape == (len(params),) and trees.size(params) == len(params)
         bound = list(bound) if is_vector else bound
     if bound is None or jax.tree_util.all_leaves([bound]):
-        return [bound] * structure.num_leaves
+        return [bound] * len(jax.tree.leaves(params))
 
     def children(tree: PyTree) -> Any:
         return jax.tree.flatten(tree, is_leaf=lambda node: node is not tree)

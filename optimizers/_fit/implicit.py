@@ -70,7 +70,8 @@ def _root_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[PyTr
     changes = {i: change for i, change in changes.items() if not isinstance(change, SymbolicZero)}
 
     def condition_with(changed: dict[int, Array]) -> PyTree:
-        return structure.unflatten(changed.get(i, array) for i, array in enumerate(arrays))(point)
+        leaves = [changed.get(i, array) for i, array in enumerate(arrays)]
+        return jax.tree.unflatten(structure, leaves)(point)
 
     _, drift = jax.jvp(condition_with, ({i: arrays[i] for i in changes},), (changes,))
     hessian = linearize(lambda x: (condition(x), None), point).push

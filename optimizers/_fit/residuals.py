@@ -64,7 +64,7 @@ class Residuals:
     def weigh(self, values: list[Array], floor: float = 1.0) -> Weighing:
         """Return the whole cost, with a gradient and a curvature that are lists like `values`."""
         costs, *rest = zip(*(self.loss._weigh(x, self.unit, floor) for x in values), strict=True)
-        return Weighing(sum(costs), *map(list, rest))
+        return Weighing(jnp.stack(costs).sum(), *map(list, rest))
 
     def cost(self, point: Array) -> Array:
         return self.weigh(self.values(point, self.batch)).cost

@@ -77,8 +77,8 @@ def _stepped(
         is_free = jax.tree.map(jnp.logical_not, is_held)
         model = dataclasses.replace(model, gradient=masked(is_free, model.gradient))
         room = fit.box.room(trees.to_real(params), fit.peaks)
-        room = (masked(is_free, units.divided(side, fit.units.of_params)) for side in room)
-        solve = dataclasses.replace(solve, step_rule=WithinBounds(solve.step_rule, *room))
+        sides = (masked(is_free, units.divided(side, fit.units.of_params)) for side in room)
+        solve = dataclasses.replace(solve, step_rule=WithinBounds(solve.step_rule, *sides))
 
     def step(state: HessianFreeState) -> tuple[PyTree, HessianFreeState]:
         if algorithm.damping_rule is not None:
