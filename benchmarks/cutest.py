@@ -60,9 +60,18 @@ def as_problem(system: Any) -> Problem | None:
     return Problem(lambda y: jnp.ravel(system.constraint(y)[0]), start, bounds)
 
 
+def without_fixed(problem: Problem) -> tuple[Problem, np.ndarray]:
+    """Return the problem in the parameters that no equal bounds fix, which the peers need."""
+    residuals, start, bounds = problem
+    free = np.arange(len(start)) if bounds is None else np.flatnonzero(bounds[0] < bounds[1])
+    bounds = bounds and (bounds[0][free], bounds[1][free])
+    whole = jnp.asarray(start)
+    return Problem(lambda y: residuals(whole.at[free].set(y)), start[free], bounds), free
+
+
 def race(problem: Problem) -> dict[str, Any]:
     """Return each solver's cost and number of Jacobians, and what SciPy makes of our answer."""
-    residuals, start, bounds = problem
+    (residuals, start, bounds), free = without_fixed(problem)
     values, jacobian = jax.jit(residuals), jax.jit(jax.jacfwd(residuals))
 
     def cost(point: np.ndarray) -> float:
@@ -82,15 +91,15 @@ def race(problem: Problem) -> dict[str, Any]:
 
     @jax.jit
     def by_us(start: Any) -> tuple[Any, Any, Any]:
-        fit = optimizers.least_squares(residuals, start, bounds=bounds)
-        return fit.params, fit.steps, fit.status
+        fit = optimizers.least_squares(problem.residuals, start, bounds=problem.bounds)
+        return fit.params[free], fit.steps, fit.status
 
     # It takes no bounds, so its answer counts only where it happens to keep them.
     solver = optimistix.LevenbergMarquardt(rtol=PEER_TOLERANCE, atol=PEER_TOLERANCE)
     theirs = optimistix.least_squares(
         lambda y, _: residuals(y), solver, jnp.asarray(start), max_steps=PEER_BUDGET, throw=False
     )
-    point, steps, status = jax.device_get(by_us(start))
+    point, steps, status = jax.device_get(by_us(problem.start))
     return {
         "is_bounded": bounds is not None,
         "first_cost": cost(start),
