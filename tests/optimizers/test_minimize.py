@@ -206,7 +206,8 @@ def test_a_linear_fit_within_bounds_is_scipys_and_never_leaves_them(size, option
         result = bounded_fit({"x": x, "y": y})
         expected = scipy.optimize.lsq_linear(x, y, (0, 0.3), method="bvls", tol=1e-14)
         assert result.status == Status.CONVERGED
-        assert_close(result.params, expected.x, 1e-6)
+        # Relative to the box, since a solution may be all zeros.
+        np.testing.assert_allclose(result.params, expected.x, rtol=0, atol=3e-7)
         np.testing.assert_array_equal(np.isin(result.params, [0, 0.3]), expected.active_mask != 0)
     jax.effects_barrier()
     assert np.min(seen) >= 0 and np.max(seen) <= 0.3
