@@ -80,7 +80,7 @@ class Descend:
     def propose(
         self, model: LocalModel, state: HessianFreeState, regime: Regime, key: Array
     ) -> tuple[LocalModel, Proposal, HessianFreeState]:
-        last, is_measured = state.last_step, regime.is_settled
+        last, is_measured = state.last_step, regime.is_fixed
         step, _, learned = descent.descend(
             trees.from_real(model.gradient, model._like),
             last.descent,

@@ -48,6 +48,11 @@ class Regime(NamedTuple):
     def is_settled(self) -> Array:
         return self.repeats >= _PATIENCE
 
+    @property
+    def is_fixed(self) -> Array:
+        """Outside a stream, one repeat is evidence enough. The first step counts as one too."""
+        return ~self.is_stream & (self.repeats > 1)
+
 
 def no_evidence(dtype: jnp.dtype) -> Regime:
     dtypes = dtype, jnp.int32, bool, bool, jnp.int32, jnp.int32

@@ -146,3 +146,10 @@ def test_a_step_on_a_stream_makes_one_backward_pass_and_none_if_it_is_given_the_
         jax.effects_barrier()
         counts.append(len(passes))
     assert counts[0] == counts[1] + 1
+
+
+def test_a_batch_that_has_never_changed_is_solved_for_from_its_first_repeat():
+    batch = make_batch(10)
+    inferred, denied = (train([batch] * 10, same_batch=word)[-1][0] for word in (None, False))
+    least = loss(np.linalg.lstsq(batch["x"], batch["y"])[0], batch)
+    assert loss(inferred, batch) - least < (loss(denied, batch) - least) / 4
