@@ -41,7 +41,8 @@ def kronecker(
         num_samples: How many are drawn for Q, and again for D, whose entries are then right to
             about √(2 / `num_samples`). Each costs a cotangent pass. The batches of a `Dataset`
             share the number, as do the micro-batches of 2,048 examples or more.
-        max_factor_size: Longer axes are not rotated, nor are vectors longer than `num_samples`.
+        max_factor_size: Longer axes are not rotated. Nor is an axis that is longer than
+            `num_samples` times the product of its leaf's other axes.
         memory_budget: Factors that need more bytes than this are refused.
     """
     like, shift = like_and_shift(operator)
