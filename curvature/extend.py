@@ -24,14 +24,16 @@ from curvature._core.trees import PyTree
 from curvature._operators.linear_operator import is_flat
 from curvature._operators.matrices import GaussNewtonOperator, HessianOperator
 from curvature._operators.operator import Operator
+from curvature._operators.root import RootOperator
 from curvature.preconditioners import Automatic, Preconditioner
-from curvature.preconditioners._exact import Cotangents, can_bend, solve_pulled
+from curvature.preconditioners._exact import Cotangents, FactoredInverse, can_bend, solve_pulled
 
 __all__ = [
     "AxisName",
     "Cotangents",
     "ExpandedPart",
     "Expansion",
+    "FactoredInverse",
     "GaussNewtonOperator",
     "HessianOperator",
     "LinearMap",
@@ -40,6 +42,7 @@ __all__ = [
     "Problem",
     "PyTree",
     "Reduction",
+    "RootOperator",
     "Split",
     "anchored",
     "can_bend",

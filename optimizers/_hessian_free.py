@@ -15,6 +15,7 @@ from optimizers._damping.noise_aware import NoiseAware
 from optimizers._damping.protocol import AnyDampingRule
 from optimizers._methods import Descend, Solve
 from optimizers._objective import Objective
+from optimizers._recall import Recall
 from optimizers._regime import may_descend
 from optimizers._search.armijo import Armijo
 from optimizers._search.protocol import LineSearch, NoSearch
@@ -52,7 +53,8 @@ def hessian_free(
     time, it is the step of `kronecker_descent`, and costs a gradient and a forward pass. With the
     default line search, the update never raises the objective on its own batch beyond rounding. NaN
     or ∞ in the loss, the gradient or a product gives a zero update, and never enters the state but
-    for `info`.
+    for `info`. In float64 with up to 2,048 parameters, an exact solve on a stream adds the
+    curvature of earlier batches, which takes the square of that many numbers in the state.
 
     >>> import jax.numpy as jnp
     >>> import optimizers
@@ -131,13 +133,15 @@ def hessian_free(
     first_damping = FirstDamping(is_given=init_damping is not None, fraction=fraction)
     # Descent has no use for these parts, so whoever names one gets a solve on every batch.
     is_usual = (curvature, step_rule, stopping_rule) == (GaussNewton(), Subspace(), None)
-    descends = is_usual and adapts_quickly and may_descend(preconditioner)
+    is_usual &= adapts_quickly
+    solve = Solve(preconditioner, stopping_rule, step_rule or LastIterate(), first_damping)
     algorithm = Algorithm(
         objective=objective,
         learning_rate=learning_rate,
         init_damping=init_damping,
-        solve=Solve(preconditioner, stopping_rule, step_rule or LastIterate(), first_damping),
-        descend=Descend(first_damping) if descends else None,
+        solve=solve,
+        recall=Recall(solve) if is_usual else None,
+        descend=Descend(first_damping) if is_usual and may_descend(preconditioner) else None,
         line_search=line_search or NoSearch(),
         damping_rule=damping_rule,
     )

@@ -50,7 +50,8 @@ def _in_todays_format(stored: Any, like: HessianFreeState) -> Any:
     )
     memory = {name: _child(last, name) for name in like.last_step._fields}
     fields = {name: _child(stored, name) for name in like._fields}
-    return fields | {"last_step": memory | {"regime": regime, "descent": like.last_step.descent}}
+    fresh = {"descent": like.last_step.descent, "past": like.last_step.past}
+    return fields | {"last_step": memory | fresh | {"regime": regime}}
 
 
 def _leaf(stored: Any, prefix: tuple[Any, ...], path: tuple[Any, ...], like: Any) -> Any:

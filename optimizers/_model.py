@@ -24,7 +24,7 @@ class LocalModel:
         params: The parameters.
         value: The objective, with weight decay.
         gradient: Its gradient.
-        operator: The curvature, with weight decay and damping.
+        operator: The curvature, with weight decay, damping and any earlier batches.
         damping: λ.
         inverse: The preconditioner's approximate inverse of `operator`, or None.
         value_at: step ↦ the objective after that step, by one forward pass.
@@ -50,6 +50,9 @@ class LocalModel:
     _checksum: Callable[[], Array]
     # The preconditioner's estimate of the mean eigenvalue without damping, if it has one.
     _mean_curvature: Array | None = None
+    # The part of `operator` that stands for earlier batches, and how many it holds in all.
+    _earlier: Operator | None = None
+    _batches: Array | float = 1.0
 
     @property
     def _is_exact(self) -> bool:
@@ -78,6 +81,8 @@ class LocalModel:
     def _predicted_decrease(self, step: PyTree, curvature: Array, rate: Array | float = 1) -> Array:
         """Return q(0) − q(rate·step) without damping, given the step's damped curvature."""
         undamped = curvature - self.damping * trees.dot(step, step)
+        if self._earlier is not None:
+            undamped -= trees.dot(step, self._earlier(step))
         return -rate * trees.dot(self.gradient, step) - rate**2 * undamped / 2
 
 

@@ -42,6 +42,7 @@ class Memory(NamedTuple):
         was_exact: Whether the preconditioner was the damped matrix itself.
         regime: The evidence on whether the batch changes.
         descent: The state of Kronecker descent, or None if the preconditioner rules it out.
+        past: The curvature of earlier batches, or None if there is no room for it.
     """
 
     memory: PyTree
@@ -50,6 +51,7 @@ class Memory(NamedTuple):
     was_exact: Array
     regime: Regime
     descent: PyTree
+    past: PyTree
 
 
 class HessianFreeState(NamedTuple):

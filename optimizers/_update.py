@@ -22,6 +22,7 @@ from optimizers._methods import Descend, Method, Solve
 from optimizers._migration import migrate_state
 from optimizers._model import LocalModel, length
 from optimizers._objective import Objective, as_update
+from optimizers._recall import Recall, no_past
 from optimizers._search.protocol import LineSearch, SearchResult
 from optimizers._state import HessianFreeInfo, HessianFreeState, LastStep, Memory
 from optimizers._steps.protocol import Proposal
@@ -33,6 +34,7 @@ class Algorithm:
     learning_rate: optax.ScalarOrSchedule
     init_damping: Any
     solve: Solve
+    recall: Recall | None
     descend: Descend | None
     line_search: LineSearch
     damping_rule: AnyDampingRule
@@ -58,6 +60,8 @@ class Algorithm:
             return _conclude(damped, proposal, search, review, rate, regime, damping, learned)
 
         # A state may come from an optimizer with another preconditioner.
+        if self.recall and last.past and not is_fit and self.recall.suits(model.operator):
+            return by(self.recall)
         if self.descend is None or last.descent is None or is_fit:
             return by(self.solve)
         descend = self.descend
@@ -95,6 +99,7 @@ class Algorithm:
                 was_exact=zero(bool),
                 regime=regimes.no_evidence(dtype),
                 descent=opaque(descent if regimes.may_descend(preconditioner) else None, params),
+                past=zero() if is_probe else no_past(preconditioner, working),
             ),
             preconditioner_state=opaque(preconditioner, working),
             info=HessianFreeInfo(
@@ -169,10 +174,12 @@ def _conclude(
         was_exact=jnp.array(model._is_exact),
         regime=regime._replace(objective=jnp.where(accepted, search.value, model.value)),
         descent=None,
+        past=None,
     )
     # The methods keep their own states clean, which saves a pass over them here.
-    before = state.damping, last._replace(descent=None)
+    before = state.damping, last._replace(descent=None, past=None)
     damping, memory = trees.select(is_finite, (damping, memory), before)
-    count, memory = optax.safe_increment(state.count), memory._replace(descent=last.descent)
+    count = optax.safe_increment(state.count)
+    memory = memory._replace(descent=last.descent, past=last.past)
     after = HessianFreeState(count, damping, memory, state.preconditioner_state, info)
     return trees.select(accepted, updates, trees.zeros_like(updates)), trees.cast_like(after, state)

@@ -19,6 +19,7 @@ from curvature._core.trees import PyTree
 from curvature._operators.linear_operator import MAX_DENSE_SIZE
 from curvature._operators.matrices import GaussNewtonOperator
 from curvature._operators.operator import Operator
+from curvature._operators.root import RootOperator
 from curvature.preconditioners._jacobian import jacobian_of, output_shapes, weigh
 from curvature.preconditioners._protocol import Inverse, Stateless, on_vectors_of, shifts_of
 
@@ -39,6 +40,12 @@ Cotangents = Callable[[ExpandedPart], Outputs]
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OutputInverse(Inverse):
     solve_pulled: Callable[[Cotangents], PyTree]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FactoredInverse(Inverse):
+    # M = root·rootᵀ, on flat real vectors.
+    root: Array
 
 
 def can_bend(inverse: Inverse | None) -> bool:
@@ -90,10 +97,6 @@ class ParameterSpace(Stateless):
             return _inverse(operator, lambda r: scales * linalg.lu_solve(lu, scales * r))
         epsilon = trees.epsilon(params)
         factor, jitter = _cholesky_with_least_jitter(balanced, epsilon)
-        if not all(map(_has_jacobian, terms)):
-            return _inverse(
-                operator, lambda r: scales * linalg.cho_solve((factor, True), scales * r)
-            )
 
         def factor_again() -> Array:
             # In the basis that the first factor whitens, the small eigenvalues are large enough to
@@ -102,9 +105,12 @@ class ParameterSpace(Stateless):
             whitened = gram(basis) + symmetric_product(basis * shifts[None, :], basis)
             return trees.contract(factor, _cholesky_with_least_jitter(whitened, epsilon)[0])
 
-        has_lost_digits = jnp.min(jnp.diag(factor)) ** 2 < _TRUSTED_PIVOT * jitter
-        cholesky = jax.lax.cond(has_lost_digits, factor_again, lambda: factor), True
-        return _inverse(operator, lambda r: scales * linalg.cho_solve(cholesky, scales * r))
+        root = factor
+        if all(isinstance(term, RootOperator) or _has_jacobian(term) for term in terms):
+            has_lost_digits = jnp.min(jnp.diag(factor)) ** 2 < _TRUSTED_PIVOT * jitter
+            root = jax.lax.cond(has_lost_digits, factor_again, lambda: factor)
+        inverse = _inverse(operator, lambda r: scales * linalg.cho_solve((root, True), scales * r))
+        return FactoredInverse(**vars(inverse), root=root / scales[:, None])
 
 
 def _has_jacobian(term: Operator) -> bool:
@@ -116,6 +122,8 @@ def _gram_of(term: Operator) -> Callable[[Array | None], Array]:
 
     None stands for the identity, and is all that a term without a Jacobian takes.
     """
+    if isinstance(term, RootOperator):
+        return functools.partial(_gram_of_root, term)
     if not term._has_model:
         return lambda _: Operator(term._unshifted_product, like=term.like).to_dense()
     expansion = term._expansion()
@@ -137,6 +145,14 @@ def _gram_of(term: Operator) -> Callable[[Array | None], Array]:
         return symmetric_product(jacobian.T, weigh(expansion, piece, jacobian).T)
 
     return lambda basis: expansion.sum(functools.partial(gram_of_part, basis))
+
+
+def _gram_of_root(term: RootOperator, basis: Array | None) -> Array:
+    def gram() -> Array:
+        root = term.root if basis is None else trees.contract(basis, term.root)
+        return term.weight * symmetric_product(root, root)
+
+    return jax.lax.cond(term.weight > 0, gram, lambda: jnp.zeros_like(term.root))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -262,7 +278,8 @@ def _flat_shift(operator: Operator) -> Array:
 
 def _inverse(operator: Operator, solve: LinearMap) -> Inverse:
     apply = on_vectors_of(operator, lambda r: trees.unflatten(solve(trees.flatten(r)), r))
-    if isinstance(operator, GaussNewtonOperator):
+    has_root = any(isinstance(term, RootOperator) for _, term in operator._summands())
+    if isinstance(operator, GaussNewtonOperator) or has_root:
         return Inverse(apply, iterations=_ITERATIONS, exact=True)
     return Inverse(apply)
 

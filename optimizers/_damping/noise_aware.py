@@ -24,14 +24,14 @@ class NoiseAware:
     On a repeated batch λ may fall to rounding level. On changing batches, with the Kronecker
     preconditioner, it holds its share of the step's curvature near 10%, above a floor set by the
     mean curvature. With other preconditioners it rises while steps do nothing for the next batch.
+    Where the curvature of earlier batches is remembered, it follows ρ as on a repeated batch.
     If the loss stays at zero under a given gradient, λ is held at 1% of the gradient's curvature.
     It reads only ratios, so scaling the loss scales λ and changes no step.
     """
 
     def update(self, damping: Array, review: Review) -> Array:
-        factor = jnp.where(
-            review.batch_changes, _against_noise(review), _against_nonlinearity(review)
-        )
+        is_noisy = review.batch_changes & (not review._recalls)
+        factor = jnp.where(is_noisy, _against_noise(review), _against_nonlinearity(review))
         # Without a loss to compare, λ is held where it barely touches the gradient's main
         # directions, and still bounds the step along the flat ones.
         unguided = jnp.clip(_NEGLIGIBLE_SHARE / review._gradient_share, 1 / 4, 2)

@@ -45,6 +45,8 @@ class Review:
     _is_blind: Array | bool = False
     # λ over the damped curvature as the gradient sees it, gᵀg / gᵀ(G + λ)⁻¹g.
     _gradient_share: Array | float = 1.0
+    # Whether the curvature of earlier batches holds back the noise, so that λ need not.
+    _recalls: bool = False
 
 
 def review_step(
@@ -66,8 +68,9 @@ def review_step(
         # Without a step, or along negative curvature, λ is all that holds the step.
         damping_share=jnp.where(share >= 0, jnp.minimum(share, 1), 1),
         batch_changes=batch_changes,
-        transfer_ratio=_transfer_ratio(model, proposal, last),
+        transfer_ratio=transfer_ratio(model, proposal, last),
         _last_rate=last.rate,
+        _recalls=model._earlier is not None,
         _has_transfer=proposal._memory_curvature is not None,
         _progress=jnp.abs(1 - reached / model.value) if model._is_exact else 1.0,
         _damping_over_mean=None if mean is None else model.damping / mean,
@@ -86,7 +89,7 @@ def _reduction_ratio(model: LocalModel, proposal: Proposal, search: SearchResult
     return jnp.where(is_lost | (actual == 0), 1, (actual + shortfall) / jnp.abs(predicted))
 
 
-def _transfer_ratio(model: LocalModel, proposal: Proposal, last: Memory) -> Array:
+def transfer_ratio(model: LocalModel, proposal: Proposal, last: Memory) -> Array:
     if proposal._memory_curvature is None:
         return jnp.full_like(model.value, jnp.nan)
     # On this batch's model, the last step ran from −rate times itself to zero.

@@ -212,21 +212,27 @@ def converge(
     def run() -> FitResult:
         is_valid = jnp.array(True) if box is None else box.contains(trees.to_real(params))
         failures = jnp.int32(jnp.where(is_valid, 0, _NON_FINITE_STEPS))
-        zero, no, own = jnp.int32(0), jnp.array(False), _with_own(state, begin(_own(state), box))
+        zero, no, own = jnp.int32(0), jnp.array(False), _with_own(state, begin(first, box))
         start = _Carry(params, own, 0 * one, jnp.inf * one, zero, zero, failures, no, no)
         end = lax.while_loop(goes_on, advance, start)
         status = jnp.where(end.converged, Status.CONVERGED, Status.MAX_ITERATIONS)
         status = jnp.where(end.non_finite_steps > 0, Status.NON_FINITE, status)
         return FitResult(
             params=jax.tree.map(lambda x: jnp.where(is_valid, x, jnp.nan), end.params),
-            state=_with_own(end.state, _own(end.state).state),
+            state=_with_own(end.state, _with_past(_own(end.state).state, past)),
             status=status.astype(jnp.int32),
             steps=end.steps,
         )
 
     state = optimizer.init(params)
-    one = jnp.ones_like(_own(state).damping)
+    # A fit has no earlier batches, so their matrix is kept out of the loop.
+    first, past = _with_past(_own(state), None), _own(state).last_step.past
+    one = jnp.ones_like(first.damping)
     return without_derivatives(run)
+
+
+def _with_past(state: HessianFreeState, past: PyTree) -> HessianFreeState:
+    return state._replace(last_step=state.last_step._replace(past=past))
 
 
 def _settled(params: PyTree, trial: Fit, near: Array) -> PyTree:

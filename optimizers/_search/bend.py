@@ -63,7 +63,8 @@ def find_bend(model: LocalModel, proposal: Proposal, max_rounds: int) -> PyTree:
         missed = solve_pulled(inverse, expansion, _miss_of_linear_model(expansion, bent))
         if proposal._is_free is not None:
             missed = masked(proposal._is_free, missed)
-        image = -trees.flatten(missed)
+        # The earlier batches in M would miss as this one does.
+        image = -model._batches * trees.flatten(missed)
         secants, candidate = extrapolate(last.secants, last.rounds, last.candidate, image)
         goes_on = (last.rounds < max_rounds) & (setbacks <= _MAX_SETBACKS) & ~has_settled
         goes_on &= trees.norm(candidate) <= limit

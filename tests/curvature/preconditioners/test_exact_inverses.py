@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import curvature
-from curvature.preconditioners import Nystrom, OutputSpace, ParameterSpace
+from curvature.preconditioners import Automatic, Nystrom, OutputSpace, ParameterSpace
 from curvature.preconditioners._exact import solve_pulled
 from tests import oracles, tiny_models
 from tests.oracles import assert_close, flat, normal
@@ -202,3 +202,15 @@ def test_both_exact_preconditioners_invert_the_whole_of_a_compound_operator(name
     eye = np.eye(5)
     matrix = COMPOUNDS[name](x.T @ x + DAMPING * eye, z.T @ z, np.diag(diagonal), eye)
     assert_close(solve(np.ones(5)), [np.linalg.solve(matrix, v)] * 2)
+
+
+def test_the_inverse_of_one_term_does_not_pass_for_that_of_a_sum():
+    forward_fn, loss_fn, params, batch, _ = tiny_models.mlp(hidden=6)
+
+    def check(params):
+        term = curvature.gauss_newton(forward_fn, loss_fn, params, batch=batch, damping=DAMPING)
+        automatic = Automatic()
+        assert automatic.inverse(automatic.init(params), term).exact
+        assert not automatic.inverse(automatic.init(params), term + 2 * term).exact
+
+    jax.eval_shape(check, params)

@@ -1,0 +1,80 @@
+"""Remembering the curvature of earlier batches, so that a step does not undo what they settled."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from curvature import Operator
+from curvature.extend import FactoredInverse, GaussNewtonOperator, PyTree, RootOperator, trees
+from curvature.preconditioners import Automatic, ParameterSpace, Preconditioner
+from optimizers._damping.review import transfer_ratio
+from optimizers._methods import Solve
+from optimizers._model import LocalModel
+from optimizers._regime import Regime
+from optimizers._state import HessianFreeState
+from optimizers._steps.protocol import Proposal
+
+# The matrix then takes 32 MiB of the state.
+_MAX_PARAMETERS = 2048
+_GAIN = 0.3
+
+
+class Past(NamedTuple):
+    """The damped matrix of the last step, which holds those before it.
+
+    Attributes:
+        root: R, such that the matrix is RRᵀ.
+        batches: How many batches' curvature it adds up.
+        span: How many it should.
+    """
+
+    root: Array
+    batches: Array
+    span: Array
+
+
+def no_past(preconditioner: Preconditioner | None, params: PyTree) -> Past | None:
+    """Make room where a solve may be exact, and float64 shows a wish for high accuracy."""
+    size, dtype = trees.size(params), trees.scalar_dtype(params)
+    may_be_exact = isinstance(preconditioner, Automatic | ParameterSpace)
+    if not may_be_exact or size > _MAX_PARAMETERS or dtype.itemsize < 8:
+        return None
+    return Past(jnp.zeros((size, size), dtype), jnp.zeros((), dtype), jnp.ones((), dtype))
+
+
+@dataclasses.dataclass(frozen=True)
+class Recall:
+    """Solve with M ← w·M + G + λI and this batch's gradient, as recursive least squares does.
+
+    The span 1 / (1 − w) grows while steps do nothing for the next batch, and is 1 on a fixed one.
+    """
+
+    solve: Solve
+
+    def suits(self, operator: Operator) -> bool:
+        given = self.solve.preconditioner
+        chosen = given.choose(operator) if isinstance(given, Automatic) else given
+        return chosen == ParameterSpace() and isinstance(operator, GaussNewtonOperator)
+
+    def propose(
+        self, model: LocalModel, state: HessianFreeState, regime: Regime, key: Array
+    ) -> tuple[LocalModel, Proposal, HessianFreeState]:
+        last, past = state.last_step, state.last_step.past
+        weight = jnp.where(regime.batch_changes, 1 - 1 / past.span, 0)
+        earlier, batches = RootOperator(past.root, weight, like=model.params), weight * past.batches
+        model = dataclasses.replace(
+            model, operator=model.operator + earlier, _earlier=earlier, _batches=1 + batches
+        )
+        model, proposal, state = self.solve.propose(model, state, regime, key)
+        assert isinstance(model.inverse, FactoredInverse)
+
+        rate = jnp.minimum(last.rate, 1)
+        # At the noise floor the ratio is near zero, so the span grows in proportion to the steps.
+        surplus = transfer_ratio(model, proposal, last) - rate / past.span
+        span = past.span * jnp.exp(-_GAIN * rate * jnp.clip(surplus, -2, 2))
+        span = jnp.where(regime.batch_changes, jnp.maximum(span, 1), 1)
+        renewed = Past(model.inverse.root, 1 + batches, span)
+        past = trees.select(model._is_finite & trees.all_finite(renewed), renewed, past)
+        return model, proposal, state._replace(last_step=last._replace(past=past))
