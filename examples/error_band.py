@@ -91,4 +91,6 @@ def main(width: int = 32, steps: int = 3000, picture: Path = Path("error_band.pn
 
 
 if __name__ == "__main__":
+    # The prior is a few millionths of the Fisher matrix's diagonal, which float32 cannot resolve.
+    jax.config.update("jax_enable_x64", True)
     main()
