@@ -85,8 +85,14 @@ def hessian_free(strength: float, phase: Phase) -> optax.GradientTransformationE
     kronecker = Kronecker(iterations=phase.cg_iterations)
     if strength:
         structural = optimizers.StructuralDamping(lambda outputs: outputs[1], strength=strength)
+        # In one batch, the gradient of a long memory drowns in noise.
+        rule = optimizers.Subspace(momentum=0.95 if phase is COARSE else None)
         return optimizers.hessian_free(
-            predict_with_states, loss, curvature=structural, preconditioner=kronecker
+            predict_with_states,
+            loss,
+            curvature=structural,
+            preconditioner=kronecker,
+            step_rule=rule,
         )
     # Without structural damping, whole steps can destroy the network's memory early on.
     rate = 0.2 if phase is COARSE else 1.0

@@ -8,12 +8,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from curvature import Status, StoppingRule, conjugate_gradient
-from curvature.extend import PyTree, trees
+from curvature.extend import PyTree, trees, validation
 from optimizers._model import LocalModel
 from optimizers._steps.protocol import Proposal
 
+# With a fixed momentum, steps add up to this multiple of the best one for a single batch.
+_STRETCH = 1.5
 
-@dataclasses.dataclass(frozen=True)
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Subspace:
     """Start CG at zero, then minimize the damped model over a few vectors.
 
@@ -22,11 +25,27 @@ class Subspace:
     the model has no minimum, so the curvature's absolute value is used.
 
     A budget of one iteration needs no product, only the tangent passes.
+
+    Attributes:
+        momentum: A fixed weight for the last step, dropped where the step would go uphill. It
+            averages many batches, which is slower unless their noise hides what is to be learned.
+            It needs a budget of one iteration.
     """
+
+    momentum: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.momentum is not None:
+            validation.check_fraction("momentum", self.momentum)
 
     def propose(self, model: LocalModel, memory: PyTree, stopping_rule: StoppingRule) -> Proposal:
         if stopping_rule.max_iterations == 1:
-            return _iterate_once(model, memory)
+            return _iterate_once(model, memory, self.momentum)
+        if self.momentum is not None:
+            raise ValueError(
+                f"momentum needs a budget of one CG iteration, not {stopping_rule.max_iterations}. "
+                "Pass preconditioner=Kronecker(), or leave momentum out."
+            )
         descent = trees.scale(-1, model.gradient)
         solve = conjugate_gradient(
             model.operator, descent, preconditioner=model.inverse, stopping_rule=stopping_rule
@@ -52,9 +71,9 @@ class Subspace:
         )
 
 
-def _iterate_once(model: LocalModel, memory: PyTree) -> Proposal:
+def _iterate_once(model: LocalModel, memory: PyTree, momentum: float | None) -> Proposal:
     uphill = model.inverse(model.gradient) if model.inverse else model.gradient
-    proposal = proposal_in_plane(best_in_plane(model, [uphill, memory]), [uphill, memory])
+    proposal = proposal_in_plane(best_in_plane(model, [uphill, memory], momentum), [uphill, memory])
     alignment = trees.dot(model.gradient, uphill)
     # With one iteration, λ shapes the step through the preconditioner.
     share = model.damping * trees.dot(uphill, uphill) / alignment
@@ -73,10 +92,18 @@ class InPlane(NamedTuple):
     memory_curvature: Array
 
 
-def best_in_plane(model: LocalModel, vectors: list[PyTree]) -> InPlane:
+def best_in_plane(
+    model: LocalModel, vectors: list[PyTree], momentum: float | None = None
+) -> InPlane:
     """Minimize the damped model over a direction and the last step, by two tangent passes."""
     gram = model.operator.gram(vectors)
-    weights = _best_weights(model, jnp.stack([trees.dot(model.gradient, v) for v in vectors]), gram)
+    slopes = jnp.stack([trees.dot(model.gradient, vector) for vector in vectors])
+    if momentum is None:
+        weights = _best_weights(model, slopes, gram)
+    else:
+        fresh = (1 - momentum) * _STRETCH * _best_weights(model, slopes[:1], gram[:1, :1])[0]
+        goes_down = fresh * slopes[0] + momentum * slopes[1] < 0
+        weights = jnp.stack([fresh, momentum * goes_down.astype(fresh.dtype)])
     return InPlane(weights, _quadratic_form(gram, weights), gram[1, 1])
 
 

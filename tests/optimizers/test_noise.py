@@ -6,6 +6,7 @@ import numpy as np
 import optax
 import pytest
 
+import curvature
 import optimizers
 from curvature.preconditioners import Automatic, Kronecker
 
@@ -130,3 +131,26 @@ def test_with_kronecker_the_first_damping_is_a_tenth_of_the_mean_eigenvalue():
     )
     _, dampings = train(optimizer, np.zeros(20, np.float32), slopes[None])
     np.testing.assert_allclose(dampings[0], np.mean(slopes**2) / 10, rtol=1e-5)
+
+
+def test_a_fixed_momentum_takes_the_steps_of_the_heavy_ball(float64):
+    def build(iterations):
+        return optimizers.hessian_free(
+            lambda params, batch: params,
+            lambda outputs, batch: jnp.sum((outputs - batch) ** 2) / 2,
+            preconditioner=None,
+            stopping_rule=curvature.Residual(max_iterations=iterations),
+            step_rule=optimizers.Subspace(momentum=0.9),
+            init_damping=0.0,
+            damping_rule=None,
+        )
+
+    params, last, targets = np.zeros(2), 0, TARGETS[:3].astype(float) + 10
+    state, update = build(1).init(params), jax.jit(build(1).update)
+    for target in targets:
+        found, state = update(None, state, params, batch=target)
+        last = 0.9 * last + 0.15 * (target - params)
+        np.testing.assert_allclose(found, last, rtol=1e-9)
+        params = params + last
+    with pytest.raises(ValueError, match="momentum needs a budget of one CG iteration"):
+        build(2).update(None, state, params, batch=targets[0])
