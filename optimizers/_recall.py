@@ -9,6 +9,7 @@ from jax import Array
 from curvature import Operator
 from curvature.extend import FactoredInverse, GaussNewtonOperator, PyTree, RootOperator, trees
 from curvature.preconditioners import Automatic, ParameterSpace, Preconditioner
+from optimizers._damping.noise_aware import restraint
 from optimizers._damping.review import transfer_ratio
 from optimizers._methods import Solve
 from optimizers._model import LocalModel
@@ -18,7 +19,6 @@ from optimizers._steps.protocol import Proposal
 
 # The matrix then takes 32 MiB of the state.
 _MAX_PARAMETERS = 2048
-_GAIN = 0.3
 
 
 class Past(NamedTuple):
@@ -73,7 +73,7 @@ class Recall:
         rate = jnp.minimum(last.rate, 1)
         # At the noise floor the ratio is near zero, so the span grows in proportion to the steps.
         surplus = transfer_ratio(model, proposal, last) - rate / past.span
-        span = past.span * jnp.exp(-_GAIN * rate * jnp.clip(surplus, -2, 2))
+        span = past.span * restraint(surplus, rate)
         span = jnp.where(regime.batch_changes, jnp.maximum(span, 1), 1)
         renewed = Past(model.inverse.root, 1 + batches, span)
         past = trees.select(model._is_finite & trees.all_finite(renewed), renewed, past)

@@ -54,6 +54,11 @@ def _against_nonlinearity(review: Review) -> Array:
     return jnp.select(cases, [1 / 1000, 1 / 10, raised, 1 / 4], 1)
 
 
+def restraint(surplus: Array, rate: Array) -> Array:
+    """Return the factor on what holds steps back, given the transfer ratio's surplus."""
+    return jnp.exp(-_GAIN * rate * jnp.clip(surplus, -2, 2))
+
+
 def _against_noise(review: Review) -> Array:
     def odds(share: Array | float) -> Array | float:
         return share / (1 - share)
@@ -63,7 +68,7 @@ def _against_noise(review: Review) -> Array:
     # it shrinks as λ takes over, λ grows linearly: the 1/t rate of stochastic approximation.
     rate = jnp.minimum(review._last_rate, 1)
     surplus = review.transfer_ratio - _TRANSFER_MARGIN * rate * (1 - review.damping_share)
-    by_transfer = jnp.exp(-_GAIN * rate * jnp.clip(surplus, -2, 2))
+    by_transfer = restraint(surplus, rate)
     if review._damping_over_mean is not None:
         factor = jnp.fmax(by_share, jnp.minimum(_FLOOR_OVER_MEAN / review._damping_over_mean, 10))
     else:
