@@ -1,5 +1,6 @@
 """Settings for all tests. They must be in place before JAX starts its backend."""
 
+import collections
 import gc
 import importlib.metadata
 import os
@@ -11,9 +12,10 @@ os.environ["XLA_FLAGS"] = " ".join(
         "--xla_backend_optimization_level=0",
         "--xla_llvm_disable_expensive_passes=true",
         "--xla_cpu_parallel_codegen_split_count=1",
-        # Later versions abort on this flag.
+        # Later versions abort on the first flag, which gains more than the second.
         "--xla_cpu_use_fusion_emitters=false"
-        * importlib.metadata.version("jaxlib").startswith("0.10."),
+        if importlib.metadata.version("jaxlib").startswith("0.10.")
+        else "--xla_cpu_opt_preset=FAST_COMPILE",
     ]
 )
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
@@ -34,12 +36,15 @@ hypothesis.settings.load_profile("quick")
 
 # Sized so that a share adds about a minute on 2 cores.
 SLOW_SHARES = 32
+ROTATING_SHARES = 3
 
 
 @pytest.fixture
 def float64():
-    with jax.enable_x64(True):
-        yield
+    # `jax.enable_x64` would not reach the threads on which callbacks run.
+    jax.config.update("jax_enable_x64", True)
+    yield
+    jax.config.update("jax_enable_x64", False)
 
 
 def pytest_addoption(parser):
@@ -53,9 +58,19 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Mark a share of the slow tests, which the default selection then lets through."""
+    """Let the default selection take this turn's share of the slow and of the rotating tests."""
     turn = config.getoption("--slow-share")
     if turn is not None:
         slow = [item for item in items if item.get_closest_marker("slow")]
         for item in slow[turn % SLOW_SHARES :: SLOW_SHARES]:
             item.add_marker("in_turn")
+    rotating = collections.defaultdict(dict)
+    for item in items:
+        if (marker := item.get_closest_marker("rotating")) and not item.get_closest_marker("slow"):
+            case = id(item.callspec.params[marker.args[0]]) if marker.args else item.name
+            rotating[item.function].setdefault(case, []).append(item)
+    for cases in rotating.values():
+        for index, tests in enumerate(cases.values()):
+            if (index - (turn or 0)) % min(len(cases), ROTATING_SHARES):
+                for item in tests:
+                    item.add_marker("slow")

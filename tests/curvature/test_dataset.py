@@ -52,6 +52,7 @@ def dense_gauss_newton():
     ],
     ids=["sum", "masked", "hessian", "empirical", "sampled"],
 )
+@pytest.mark.rotating
 def test_the_product_is_that_of_all_examples_together(matrix_fn, functions, options):
     def product(batch):
         return matrix_fn(*functions, PARAMS, batch=batch, **options) @ PARAMS

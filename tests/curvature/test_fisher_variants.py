@@ -126,6 +126,7 @@ def complex_means(params, batch):
     ],
     ids=["masked_categorical", "weighted_bernoulli", "complex_gaussian", "diagonal_gaussian"],
 )
+@pytest.mark.rotating
 def test_the_sampled_fisher_converges_to_the_exact_one_as_one_over_root_n(forward_fn, likelihood):
     def sampled(key):
         options = dict(batch=BATCH, key=key, num_samples=4)

@@ -57,6 +57,7 @@ def unsplit_probes():
         pytest.param("explicit_batch", 4, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.rotating
 def test_samples_ignore_the_split_wherever_the_outputs_hold_their_examples(mode, size):
     split = functools.partial(probes, microbatch_size=size, axis_name=MODES[mode].axis_name)
     assert_close(MODES[mode].run(split, PARAMS, BATCH), unsplit_probes(), 1e-10)

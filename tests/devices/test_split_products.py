@@ -81,6 +81,7 @@ def product_cases():
 
 
 @pytest.mark.parametrize(("mode", "microbatch_size", "loss"), list(product_cases()))
+@pytest.mark.rotating
 def test_products_on_ten_examples_equal_the_unsplit_dense_ones(mode, microbatch_size, loss):
     options = dict(microbatch_size=microbatch_size, axis_name=MODES[mode].axis_name)
     found = MODES[mode].run(functools.partial(products, loss=loss, **options), PARAMS, BATCH)

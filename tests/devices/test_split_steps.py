@@ -63,6 +63,7 @@ def unsplit_run(name):
 
 
 @pytest.mark.parametrize(("mode", "name", "microbatches"), list(step_cases()))
+@pytest.mark.rotating
 def test_identical_replicas_take_the_unsplit_steps_and_all_refuse_nan(mode, name, microbatches):
     axis_name = MODES[mode].axis_name
     # Either size leaves a short last micro-batch.

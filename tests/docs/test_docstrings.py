@@ -22,6 +22,7 @@ DOCSTRINGS = list(docstrings_with_examples())
 
 
 @pytest.mark.parametrize("docstring", DOCSTRINGS, ids=lambda docstring: docstring.name)
+@pytest.mark.rotating
 def test_the_examples_of_a_docstring_print_what_it_says(docstring):
     runner = doctest.DocTestRunner(verbose=False, optionflags=doctest.NORMALIZE_WHITESPACE)
     messages = []

@@ -32,6 +32,7 @@ def run(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks_of(page)])
+@pytest.mark.rotating
 def test_the_python_blocks_of_a_page_run_in_order(page):
     run(page)
 

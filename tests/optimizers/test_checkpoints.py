@@ -103,6 +103,7 @@ def test_training_goes_on_from_the_fixture(name):
 
 @pytest.mark.filterwarnings("error:Some donated buffers were not usable")
 @pytest.mark.parametrize("name", slow_except(PRECONDITIONERS, fast=["default", "kronecker"]))
+@pytest.mark.rotating
 def test_a_step_writes_into_the_donated_parameters_and_state(name):
     run, step = start(name), saved_state.compiled(name)[1]
     large = [leaf for leaf in jax.tree.leaves(run) if leaf.ndim]

@@ -94,7 +94,7 @@ def test_a_step_on_the_conjugated_gradient_equals_that_of_the_split_model(precon
     np.testing.assert_allclose(split(step(PARAMS)), dense_step(*dense()), rtol=0, atol=1e-9)
 
 
-@each_preconditioner(fast=["default"])
+@each_preconditioner(fast=[])
 def test_a_complex64_fit_converges_on_the_optimizers_own_gradient(preconditioner):
     def narrow(leaf):
         return leaf.astype(np.complex64 if np.iscomplexobj(leaf) else np.float32)

@@ -67,6 +67,7 @@ def train(optimizer, params, batch, steps):
     ],
     ids=["hessian", "fisher", "empirical_fisher", "sampled_fisher", "mixture"],
 )
+@pytest.mark.rotating
 def test_a_tightly_solved_step_is_the_dense_solve_with_that_matrix(part, oracle, tolerance):
     optimizer = optimizers.hessian_free(
         *MODEL[:2],
@@ -88,6 +89,7 @@ def test_a_tightly_solved_step_is_the_dense_solve_with_that_matrix(part, oracle,
     [optimizers.EmpiricalFisher(), optimizers.SampledFisher(likelihoods.Categorical())],
     ids=["empirical_fisher", "sampled_fisher"],
 )
+@pytest.mark.rotating
 def test_the_outer_product_matrices_train_with_the_defaults(part):
     model = tiny_models.mlp()
     optimizer = optimizers.hessian_free(*model[:2], curvature=part)
@@ -100,6 +102,7 @@ def test_the_outer_product_matrices_train_with_the_defaults(part):
     [{}, {"step_rule": None}, {"step_rule": optimizers.Backtracking()}],
     ids=["subspace", "last_iterate", "backtracking"],
 )
+@pytest.mark.rotating
 def test_newton_cg_leaves_a_saddle_along_negative_curvature(options):
     # (xy − 1)² has a saddle at zero. The gradient at the start is its direction of curvature −2.
     optimizer = optimizers.hessian_free(

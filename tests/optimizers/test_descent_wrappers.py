@@ -96,12 +96,14 @@ def test_under_pmap_the_replicas_agree_and_take_the_same_steps():
 @pytest.mark.parametrize(
     "mode", ["explicit_params", "auto_params", pytest.param("mixed_params", marks=pytest.mark.slow)]
 )
+@pytest.mark.rotating
 def test_sharded_leaves_take_the_same_steps(mode):
     found = MODES[mode].run(functools.partial(train, OPTIMIZER), PARAMS, BATCH)
     assert_close(found, expected(), 1e-9)
 
 
 @pytest.mark.parametrize("mode", ["explicit_params", "auto_params"])
+@pytest.mark.rotating
 def test_the_state_of_sharded_leaves_is_sharded(mode):
     with MODES[mode].context():
         params, _ = MODES[mode].place(parallel.make_params(0, 128, 256, 128), BATCH)

@@ -40,6 +40,7 @@ def preconditioner(request, float64):
 
 
 # For tests that compile a step of their own, or take hundreds.
+rotating = pytest.mark.rotating("preconditioner")
 slow_but_for_the_default = pytest.mark.parametrize(
     "preconditioner",
     [PRECONDITIONERS[0], *(pytest.param(p, marks=pytest.mark.slow) for p in PRECONDITIONERS[1:])],
@@ -146,12 +147,14 @@ def spoiled(batch, bad):
     return batch | {"x": x}
 
 
+@rotating
 def test_the_fit_descends_to_the_minimum_that_scipy_finds(preconditioner):
     losses = np.array([numpy_loss(params, BATCH) for params, _ in train(preconditioner, 60)])
     assert np.all(np.diff(losses) <= 1e-14)
     assert_close(losses[-1], least_loss(40))
 
 
+@rotating
 def test_unused_parameters_and_those_of_a_masked_class_are_left_alone(preconditioner):
     params = jax.device_get(train(preconditioner, 10)[-1][0])
     np.testing.assert_array_equal(params["unused"], PARAMS["unused"])
@@ -167,6 +170,7 @@ def test_in_a_chain_no_gradient_gives_the_steps_of_an_explicit_one(preconditione
         assert_close(params, expected, 1e-7)
 
 
+@rotating
 def test_a_schedule_may_start_at_zero(preconditioner):
     history = train(preconditioner, 60, first_rate=0.0)
     params, state = history[1]
@@ -176,6 +180,7 @@ def test_a_schedule_may_start_at_zero(preconditioner):
 
 
 @pytest.mark.parametrize("rate", [0.0, 1e-6])
+@rotating
 def test_a_small_rate_does_not_by_itself_move_the_damping(preconditioner, rate):
     slow, usual = (own(train(preconditioner, 1, first_rate=r)[1][1]) for r in (rate, 1.0))
     assert_close(slow.damping, usual.damping)
@@ -183,6 +188,7 @@ def test_a_small_rate_does_not_by_itself_move_the_damping(preconditioner, rate):
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 @pytest.mark.parametrize("steps_before", [0, 2])
+@rotating
 def test_a_non_finite_batch_is_skipped_and_training_goes_on(preconditioner, steps_before, bad):
     before = train(preconditioner, steps_before)[-1]
     after = step(preconditioner, *before, batch=spoiled(BATCH, bad))
@@ -192,6 +198,7 @@ def test_a_non_finite_batch_is_skipped_and_training_goes_on(preconditioner, step
     assert_close(numpy_loss(history[-1][0], BATCH), least_loss(40))
 
 
+@rotating
 def test_an_infinite_loss_with_a_finite_gradient_is_skipped(preconditioner):
     before = train(preconditioner, 2)[-1]
     masked_label = BATCH | {"y": np.append(3, BATCH["y"][1:])}
@@ -217,6 +224,7 @@ def test_training_resumes_on_new_data_long_after_convergence(preconditioner):
 
 
 @pytest.mark.parametrize("scale", [1e-9, 1e9])
+@rotating
 def test_scaling_the_loss_scales_the_damping_and_leaves_the_steps(preconditioner, scale):
     usual = scaled = start(preconditioner)
     # A changing batch, then a repeated one, since the damping rule tells them apart.

@@ -22,6 +22,6 @@ def test_the_family_trains_with_the_defaults(name):
 
 
 # Models this small take the exact path by default; at their real size they take this one.
-@pytest.mark.parametrize("name", slow_except(FAMILIES, fast=["conv_autoencoder"]))
+@pytest.mark.parametrize("name", slow_except(FAMILIES, fast=[]))
 def test_the_family_trains_with_the_kronecker_preconditioner(name):
     assert_trains(name, preconditioner=Kronecker())

@@ -39,7 +39,7 @@ def nnx_step_without_grads(model, optimizer):
     return updates
 
 
-@each_preconditioner(fast=["none"])
+@each_preconditioner(fast=[])
 def test_nnx_takes_the_same_steps_with_a_gradient_and_with_none(preconditioner):
     tx = optimizers.hessian_free(
         with_nnx.forward_fn,

@@ -39,6 +39,7 @@ def train_and_test():
     [pytest.param(changes, id=name) for name, changes in QUICK.items()]
     + [pytest.param(changes, id=name, marks=pytest.mark.slow) for name, changes in SLOW.items()],
 )
+@pytest.mark.rotating
 def test_both_optimizers_end_within_a_point_of_adam(changes):
     habit = dataclasses.replace(SHORT, **changes)
     adam, *ours = (

@@ -166,6 +166,7 @@ def test_martens_backtracks_and_then_starts_from_the_last_iterate_instead():
     ],
     ids=["martens", "defaults", "kronecker"],
 )
+@pytest.mark.rotating
 def test_a_tightly_solved_step_is_the_damped_gauss_newton_step(named_optimizer, options):
     forward_fn, loss_fn, params, batch, _ = tiny_models.mlp()
     tight = curvature.Residual(rtol=1e-13, max_iterations=200)

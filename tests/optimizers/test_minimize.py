@@ -167,6 +167,7 @@ def kronecker_fit(condition, noise, iterations, calls=1):
 @pytest.mark.parametrize("iterations", [1, pytest.param(2, marks=pytest.mark.slow), 3])
 @pytest.mark.parametrize("noise", [1, 0.01])
 @pytest.mark.parametrize("calls", [1, 2])
+@pytest.mark.rotating("iterations")
 def test_a_crawl_of_short_solves_is_not_convergence(calls, noise, iterations):
     status, excess = kronecker_fit(1e4, noise, iterations, calls)
     assert status == Status.MAX_ITERATIONS or excess < 1e-3

@@ -47,6 +47,7 @@ def train(optimizer, params, batches):
     [(Automatic(), 0.1), (Kronecker(), 0.4)],
     ids=["exact", "kronecker"],
 )
+@pytest.mark.rotating
 def test_a_constant_rate_does_not_stall_on_the_noise_of_small_batches(preconditioner, bound):
     # The exact fit to one batch of 32 has an excess loss of 12 / (32 − 12 − 1) = 0.63 on average.
     rows = np.random.default_rng(1).integers(len(INPUTS), size=(1000, 32))

@@ -114,6 +114,7 @@ def test_a_chain_transforms_the_gradient_before_and_the_step_after_and_a_mask_ma
 
 
 @both_optimizers
+@pytest.mark.rotating
 def test_inject_hyperparams_changes_the_numbers_without_tracing_again(named_optimizer):
     injected = optax.inject_hyperparams(named_optimizer, static_args=("forward_fn", "loss_fn"))
     optimizer, traces = injected(FORWARD_FN, LOSS_FN, init_damping=0.5), []
@@ -195,6 +196,7 @@ def test_apply_if_finite_passes_a_given_gradient_and_the_batch_on():
 
 
 @pytest.mark.parametrize("weight", [None, 2.0])
+@pytest.mark.rotating
 def test_has_aux_drops_the_second_result_of_the_loss(weight):
     def loss_fn(outputs, batch):
         loss = LOSS_FN(outputs, batch)
@@ -242,6 +244,7 @@ def test_with_every_part_off_each_step_solves_at_a_fixed_damping():
 
 
 @pytest.mark.parametrize("part", ["step_rule", "line_search", "damping_rule"])
+@pytest.mark.rotating
 def test_one_part_may_be_switched_off_alone(part):
     optimizer = optimizers.hessian_free(
         FORWARD_FN, LOSS_FN, init_damping=0.5, learning_rate=10.0, **{part: None}

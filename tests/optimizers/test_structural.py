@@ -141,6 +141,7 @@ def test_a_product_is_two_passes_along_the_sequence():
     ],
     ids=["hessian_free", "martens"],
 )
+@pytest.mark.rotating
 def test_the_first_step_solves_the_structurally_damped_system(make, options):
     optimizer = make(
         forward,
