@@ -26,7 +26,13 @@ from curvature._operators.matrices import GaussNewtonOperator, HessianOperator
 from curvature._operators.operator import Operator
 from curvature._operators.root import RootOperator
 from curvature.preconditioners import Automatic, Preconditioner
-from curvature.preconditioners._exact import Cotangents, FactoredInverse, can_bend, solve_pulled
+from curvature.preconditioners._exact import (
+    Cotangents,
+    FactoredInverse,
+    can_bend,
+    solve_pulled,
+    with_dense_products,
+)
 
 __all__ = [
     "AxisName",
@@ -60,6 +66,7 @@ __all__ = [
     "trees",
     "validation",
     "with_arrays_exposed",
+    "with_dense_products",
     "with_fast_convolutions",
     "without_aux",
 ]

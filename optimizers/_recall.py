@@ -54,14 +54,13 @@ class Recall:
     solve: Solve
 
     def suits(self, operator: Operator) -> bool:
-        given = self.solve.preconditioner
-        chosen = given.choose(operator) if isinstance(given, Automatic) else given
+        chosen = self.solve.choose(operator)
         return chosen == ParameterSpace() and isinstance(operator, GaussNewtonOperator)
 
     def propose(
         self, model: LocalModel, state: HessianFreeState, regime: Regime, key: Array
     ) -> tuple[LocalModel, Proposal, HessianFreeState]:
-        last, past = state.last_step, state.last_step.past
+        model, last, past = self.solve.prepare(model), state.last_step, state.last_step.past
         weight = jnp.where(regime.batch_changes, 1 - 1 / past.span, 0)
         earlier, batches = RootOperator(past.root, weight, like=model.params), weight * past.batches
         model = dataclasses.replace(

@@ -1,16 +1,17 @@
 """A problem expanded about its parameters: the model to first order, the loss to second."""
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from curvature._core import trees
-from curvature._core.linearize import LinearMap, linearize, linearize_gradient, pullback
+from curvature._core.linearize import LinearMap, linearize, linearize_gradient, pullback, times
 from curvature._core.probes import ExampleAxes, example_axes, random_signs
 from curvature._core.problem import Outputs, Problem, Rebuild
 from curvature._core.split import Part
@@ -65,6 +66,25 @@ class Expansion:
     @functools.cached_property
     def example_axes(self) -> ExampleAxes:
         return example_axes(self.problem, None if self._held is None else self._held.outputs)
+
+    @functools.cached_property
+    def output_shapes(self) -> Outputs:
+        """The shapes of this device's outputs."""
+        if self._held is not None:
+            return jax.eval_shape(lambda outputs: outputs, self._held.outputs)
+        params = self.split.varying(self.problem.params)
+        return jax.eval_shape(lambda: self.problem.forward(params, self.split.batch)[0])
+
+    def reading(self, jacobian: Array) -> Self:
+        """Return an expansion whose passes multiply by this J of the whole, unsplit batch."""
+        assert self._held is not None
+        dense = copy.copy(self)
+        dense._held = self._held._replace(
+            push=times(jacobian, self._held.outputs, axis=1),
+            pull=times(jacobian, self.split.varying(self.problem.params), axis=0),
+            jacobian=jacobian,
+        )
+        return dense
 
     def expand(self, part: Part) -> ExpandedPart:
         return self._linearize(part) if self._held is None else self._held

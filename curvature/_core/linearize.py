@@ -76,6 +76,16 @@ def linearize_gradient(gradient: WithAux, point: PyTree) -> tuple[PyTree, Linear
     return value, lambda v: _forward_mode(gradient, point, explain, failure)(v), aux
 
 
+def times(matrix: Array, like: PyTree, *, axis: int) -> LinearMap:
+    """Return the map that contracts a pytree with one axis of a matrix, to one shaped as `like`."""
+
+    def product(vector: PyTree) -> PyTree:
+        flat = trees.flatten(vector).astype(matrix.dtype)
+        return shaped_as(trees.contract(flat, matrix, (0, axis)), like)
+
+    return product
+
+
 def _by_reverse_mode(fn: WithAux, point: PyTree) -> Linearization:
     value, pull, aux = pullback(fn, point)
     try:
@@ -125,11 +135,7 @@ def _with_transpose(
     row_bytes = trees.size(codomain) * dtype.itemsize
     if passes * row_bytes <= MAX_HELD_BYTES:
         matrix = images_of_basis(known, domain, at_once).astype(dtype)
-
-        def times(matrix: Array, like: PyTree) -> LinearMap:
-            return lambda v: shaped_as(trees.contract(matrix, trees.flatten(v).astype(dtype)), like)
-
-        return times(matrix.T, codomain), times(matrix, domain), matrix
+        return times(matrix, codomain, axis=0), times(matrix, domain, axis=1), matrix
 
     def streamed(vector: PyTree) -> PyTree:
         if passes > MAX_PASSES_PER_PRODUCT:

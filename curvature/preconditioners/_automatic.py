@@ -16,7 +16,7 @@ from curvature.preconditioners._exact import (
     OutputSpace,
     ParameterSpace,
 )
-from curvature.preconditioners._jacobian import has_rows_by_example, output_shapes
+from curvature.preconditioners._jacobian import has_rows_by_example
 from curvature.preconditioners._kronecker import Kronecker, KroneckerState
 from curvature.preconditioners._nystrom import Nystrom
 from curvature.preconditioners._protocol import Inverse, Preconditioner
@@ -64,7 +64,7 @@ class Automatic:
     def _choose(self, operator: Operator, cheap_work: int) -> Preconditioner:
         expansion = operator._expansion()
         problem = expansion.problem
-        shapes = output_shapes(problem)
+        shapes = expansion.output_shapes
         parameters, outputs = trees.size(problem.params), trees.size(shapes) * problem.split.devices
         lengths = example_counts(problem.split.batch) or example_counts(shapes)
         examples = max([1, *lengths.values()]) * problem.split.devices

@@ -1,5 +1,6 @@
 """Exact inverses, for problems with few parameters or few outputs."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -20,7 +21,7 @@ from curvature._operators.linear_operator import MAX_DENSE_SIZE
 from curvature._operators.matrices import GaussNewtonOperator
 from curvature._operators.operator import Operator
 from curvature._operators.root import RootOperator
-from curvature.preconditioners._jacobian import jacobian_of, output_shapes, weigh
+from curvature.preconditioners._jacobian import jacobian_of, weigh
 from curvature.preconditioners._protocol import Inverse, Stateless, on_vectors_of, shifts_of
 
 # With this few parameters, a product for each is cheaper than compiling a Jacobian.
@@ -62,6 +63,28 @@ def solve_pulled(inverse: Inverse, expansion: Expansion, cotangents: Cotangents)
     if isinstance(inverse, OutputInverse):
         return inverse.solve_pulled(cotangents)
     return inverse(expansion.mean(lambda piece: piece.pull(cotangents(piece))))
+
+
+def with_dense_products(operator: Operator, chosen: object) -> Operator:
+    """Return the operator with products that read J, if the chosen preconditioner forms it anyway.
+
+    They are faster than passes through the model, and each pass is one more copy of it to compile.
+    """
+    is_exact = isinstance(chosen, ParameterSpace | OutputSpace)
+    if not is_exact or type(operator) is not GaussNewtonOperator or not _has_jacobian(operator):
+        return operator
+    expansion = operator._expansion()
+    split, parameters = expansion.split, trees.size(expansion.problem.params)
+    outputs = trees.size(expansion.output_shapes)
+    if isinstance(chosen, ParameterSpace):
+        is_refused = not _fits(parameters, outputs)
+    else:
+        is_refused = not _fits(outputs * split.devices, parameters)
+    if is_refused or split.microbatch_size:
+        return operator
+    dense = copy.copy(operator)
+    dense._hold(expansion.reading(jacobian_of(expansion, expansion.expand(split.whole()))))
+    return dense
 
 
 @dataclasses.dataclass(frozen=True)
@@ -172,7 +195,7 @@ class OutputSpace(Stateless):
         terms = [(factor, term._expansion()) for factor, term in summands]
         expansion = terms[0][1]
         problem = expansion.problem
-        rows = sum(trees.size(output_shapes(e.problem)) * e.split.devices for _, e in terms)
+        rows = sum(trees.size(e.output_shapes) * e.split.devices for _, e in terms)
         _refuse_if_large("OutputSpace", rows, "outputs", trees.size(problem.params))
         shift, scales = uniform_shift(operator)
         jacobian, kernel, project = _woodbury_terms(terms, scales)
@@ -181,8 +204,8 @@ class OutputSpace(Stateless):
 
         def solve(residual: Array) -> Array:
             scaled = scales * residual / shift
-            in_outputs = linalg.lu_solve(factors, project(scaled) / shift)
-            return scales * (scaled - trees.contract(in_outputs, jacobian))
+            in_outputs = linalg.lu_solve(factors, project(scales * scaled) / shift)
+            return scales * (scaled - scales * trees.contract(in_outputs, jacobian))
 
         if len(terms) > 1:
             return _inverse(operator, solve)
@@ -193,7 +216,7 @@ class OutputSpace(Stateless):
                 lambda part: trees.flatten(cotangents(expansion.expand(part)))
             )
             right_side = (flat / expansion.weight).astype(kernel.dtype) / shift
-            solution = scales * trees.contract(linalg.lu_solve(factors, right_side), jacobian)
+            solution = scales**2 * trees.contract(linalg.lu_solve(factors, right_side), jacobian)
             return trees.unflatten(solution, problem.params)
 
         return OutputInverse(**vars(_inverse(operator, solve)), solve_pulled=solve_from_outputs)
@@ -217,27 +240,29 @@ def above_rounding(shift: Array, kernel: Array, params: PyTree) -> Array:
 def _woodbury_terms(
     terms: list[tuple[ArrayLike, Expansion]], scales: Array
 ) -> tuple[Array, Array, LinearMap]:
-    """Return J with its columns scaled, HJJᵀ, and the map r ↦ HJr. A sum stacks its terms' J."""
+    """Return J, HJS²Jᵀ for the scales S, and the map r ↦ HJr. A sum stacks its terms' J."""
     factor, expansion = terms[0]
     if len(terms) == 1 and not expansion.split.is_divided:
         # With all of H at hand, it is applied to the symmetric JJᵀ, and HJ is never formed.
         piece = expansion.expand(expansion.split.whole())
-        jacobian = jacobian_of(expansion, piece) * scales[None, :]
+        jacobian = jacobian_of(expansion, piece)
+        scaled = jacobian * scales[None, :]
 
         def times_hessian(columns: Array) -> Array:
             return trees.scale(factor, weigh(expansion, piece, columns))
 
-        kernel = times_hessian(symmetric_product(jacobian, jacobian))
+        kernel = times_hessian(symmetric_product(scaled, scaled))
         return jacobian, kernel, lambda r: times_hessian(trees.contract(jacobian, r[:, None]))[:, 0]
 
     def both_jacobians(factor: ArrayLike, expansion: Expansion, part: Part) -> tuple[Array, Array]:
         piece = expansion.expand(part)
-        jacobian = jacobian_of(expansion, piece) * scales[None, :]
+        jacobian = jacobian_of(expansion, piece)
         return jacobian, trees.scale(factor, weigh(expansion, piece, jacobian))
 
     blocks = [e.split.concatenate(functools.partial(both_jacobians, c, e)) for c, e in terms]
     jacobian, weighted = map(jnp.concatenate, zip(*blocks, strict=True))
-    return jacobian, trees.contract(weighted, jacobian.T), lambda r: trees.contract(weighted, r)
+    kernel = trees.contract(weighted, (jacobian * scales[None, :] ** 2).T)
+    return jacobian, kernel, lambda r: trees.contract(weighted, r)
 
 
 def symmetric_product(left: Array, right: Array) -> Array:
@@ -250,19 +275,18 @@ def symmetric_product(left: Array, right: Array) -> Array:
 
 def _cholesky_with_least_jitter(matrix: Array, epsilon: float) -> tuple[Array, Array]:
     """Factor a matrix whose diagonal is up to 1, and return what had to be added to it as well."""
-    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
 
-    def attempt(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        jitter, _ = carry
-        return 16 * jitter, jnp.linalg.cholesky(matrix + jitter * identity)
+    def attempt(jitter: Array) -> tuple[Array, Array]:
+        # LAPACK reads by columns, so the transpose of a symmetric matrix saves it a copy.
+        shifted = (matrix + jnp.diag(jnp.full(len(matrix), jitter))).T
+        return jax.lax.linalg.cholesky(shifted, symmetrize_input=False), jitter
 
     def has_failed(carry: tuple[Array, Array]) -> Array:
-        jitter, factor = carry
-        return ~trees.all_finite(factor) & (jitter < 16 * len(matrix))
+        factor, jitter = carry
+        return ~jnp.isfinite(jnp.trace(factor)) & (jitter < len(matrix))
 
-    start = jnp.asarray(4 * epsilon, matrix.dtype), jnp.full_like(matrix, jnp.nan)
-    next_jitter, factor = jax.lax.while_loop(has_failed, attempt, start)
-    return factor, next_jitter / 16
+    first = attempt(jnp.asarray(4 * epsilon, matrix.dtype))
+    return jax.lax.while_loop(has_failed, lambda carry: attempt(16 * carry[1]), first)
 
 
 def _has_negative(scalars: PyTree) -> bool:
@@ -284,8 +308,12 @@ def _inverse(operator: Operator, solve: LinearMap) -> Inverse:
     return Inverse(apply)
 
 
+def _fits(size: int, other_size: int) -> bool:
+    return size <= MAX_DENSE_SIZE and size * other_size <= MAX_JACOBIAN_ENTRIES
+
+
 def _refuse_if_large(name: str, size: int, what: str, other_size: int) -> None:
-    if size > MAX_DENSE_SIZE or size * other_size > MAX_JACOBIAN_ENTRIES:
+    if not _fits(size, other_size):
         raise ValueError(
             f"{name} is limited to {MAX_DENSE_SIZE:,} {what} and to {MAX_JACOBIAN_ENTRIES:,} "
             f"entries in a matrix, but this problem needs {size:,} × {other_size:,}. Use the "

@@ -24,12 +24,6 @@ _ENTRIES_AT_ONCE_ON_CPU = 2**19
 _ENTRIES_AT_ONCE = 2**24
 
 
-def output_shapes(problem: Problem) -> Outputs:
-    """Return the shapes of this device's outputs, without running the model."""
-    params = problem.split.varying(problem.params)
-    return jax.eval_shape(lambda: problem.forward(params, problem.split.batch)[0])
-
-
 def weigh(expansion: Expansion, piece: ExpandedPart, columns: Array) -> Array:
     """Multiply a matrix with a row for each of a part's outputs by H."""
 
@@ -79,7 +73,8 @@ def with_fallback(
         # The model is the user's, and may refuse a batch of one in any way.
         return slowly()
     # Batch norm and dropout give one example other derivatives alone than in its batch.
-    return lax.cond(is_wrong(rows), slowly, lambda: rows)
+    # A flat array has one layout, so the slow branch cannot make the usual one transpose.
+    return lax.cond(is_wrong(rows), lambda: slowly().ravel(), rows.ravel).reshape(rows.shape)
 
 
 def probe_of(params: PyTree) -> Array:
@@ -95,7 +90,7 @@ def has_rows_by_example(expansion: Expansion) -> bool:
     """Return whether the shapes suggest that each output has a row for each example of a group."""
     split = expansion.split
     is_leading = not split.is_divided or set(expansion.example_axes) == {0}
-    return is_leading and _are_as_long(output_shapes(expansion.problem), split.batch)
+    return is_leading and _are_as_long(expansion.output_shapes, split.batch)
 
 
 def in_rounds(fn: Callable[[PyTree], Array], stacked: PyTree, entries: int, most: int) -> Array:
