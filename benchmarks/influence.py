@@ -19,11 +19,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="holds mnist.npz")
     parser.add_argument("--queries", type=int, default=3)
+    parser.add_argument("--examples", type=int, default=2000, help="that are scored")
     parser.add_argument("--damping", type=float, default=1e-3)
     arguments = parser.parse_args()
-    data = digits.load(arguments.data, "train")
+    data = digits.load(arguments.data, "train", arguments.examples)
     queries = digits.load(arguments.data, "test", arguments.queries)
-    params = digits.trained(data)
+    params = digits.trained(digits.load(arguments.data, "train"))
     problem = digits.forward_fn, softmax_loss, params
     options = {"batch": curvature.Dataset(digits.batches(data, 250)), "damping": arguments.damping}
 
@@ -36,7 +37,8 @@ def main() -> None:
         "# Products for an influence solve",
         "",
         f"Written by `python -m benchmarks.influence` with JAX {jax.__version__}, in float32. The "
-        f"network and its {digits.EXAMPLES:,} images are those of [error_bars.md](error_bars.md). "
+        "network is that of [error_bars.md](error_bars.md), and the matrix is over the first "
+        f"{arguments.examples:,} of its {digits.EXAMPLES:,} training images. "
         f"The damping is {arguments.damping:g}, and both solves stop at a relative residual of "
         f"{RTOL:g}. The products that building the form costs are not counted.",
         "",

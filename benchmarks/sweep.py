@@ -23,6 +23,8 @@ FACTORS = {
     "cg_iterations": 2,
     "damping": 10,
     "inverse_period": 3,
+    "draw_period": 3,
+    "adam_steps": 3,
 }
 CHOICES = {
     "linear_solver": ("qr", "cholesky"),

@@ -50,6 +50,8 @@ CONTESTANTS = {
     "soap": Contestant("soap_peer", "soap", warm_up_and_decay),
     "adamw": Contestant("optax_peers", "adamw", warm_up_and_decay),
     "lbfgs": Contestant("optax_peers", "lbfgs"),
+    "adam_lbfgs": Contestant("optax_peers", "adam_then_lbfgs"),
+    "jinns_ngd": Contestant("jinns_peer", "natural_gradient"),
     "kfac": Contestant("kfac_peer", "kfac"),
     "somax_sgn": Contestant("somax_peers", "sgn", warm_up_and_decay),
     "somax_egn": Contestant("somax_peers", "egn"),

@@ -50,4 +50,4 @@ def _stepper(
         updates, state = optimizer.update(None, state, params, batch=batch)
         return optax.apply_updates(params, updates), state
 
-    return jitted(task, batch_size, optimizer.init, update)
+    return jitted(task, batch_size, optimizer.init, update, has_long_steps=task.draw is not None)

@@ -50,6 +50,7 @@ def jitted(
     batch_size: int | None,
     init: Callable[[PyTree], PyTree],
     update: Callable[[PyTree, PyTree, PyTree, Array], tuple[PyTree, PyTree]],
+    has_long_steps: bool = False,
 ) -> Stepper:
     """Compile `update(params, state, batch, rate) -> params, state` with the batch's sampling."""
 
@@ -70,8 +71,8 @@ def jitted(
         return jax.lax.fori_loop(0, count, lambda _, c: step(c, source, rate), carry)
 
     # A compiled loop makes small steps up to twice as fast, but XLA's CPU backend runs the
-    # gradient of a convolution about nine times slower inside one.
-    if task.convolutional:
+    # gradient of a convolution about nine times slower inside one, and shares less work there.
+    if task.convolutional or has_long_steps:
         return Stepper(first_carry, one_by_one(jax.jit(step, donate_argnums=0)), compile_steps=2)
     return Stepper(first_carry, jax.jit(loop, donate_argnums=0))
 

@@ -17,6 +17,8 @@ from benchmarks.tasks.task import Task
 Field = Callable[[Array, Array], Array]  # (t, x) -> a scalar; t is a second length in Helmholtz
 Residual = Callable[[Field, Array, Array], Array]
 
+# The recipe, which is the same for all equations and contestants.
+WIDTH, LAYERS, POINTS, CANDIDATES = 16, 4, 3000, 4
 _POINTS_PER_SIDE = 125
 # Where a term holds: sides of the rectangle, each an axis and an end of it. No side means inside.
 _START, _END, _LEFT, _RIGHT = (0, 0), (0, 1), (1, 0), (1, 1)
@@ -35,12 +37,14 @@ class Equation(NamedTuple):
         walls: The range of x.
         terms: The equation and its conditions, by name.
         solution: Maps ticks along t and along x to the true values on their grid.
+        is_wrapped: Whether the network sees x as an angle, and so is periodic.
     """
 
     span: tuple[float, float]
     walls: tuple[float, float]
     terms: dict[str, Term]
     solution: Callable[[np.ndarray, np.ndarray], np.ndarray]
+    is_wrapped: bool = False
 
 
 def d_t(u: Field, order: int = 1) -> Field:
@@ -59,13 +63,6 @@ def _zero_on(*sides: tuple[int, int]) -> Term:
 
 def _starts_as(profile: Callable[[Array], Array]) -> Term:
     return Term(lambda u, t, x: u(t, x) - profile(x), [_START])
-
-
-def _periodic(period: float, orders: int) -> dict[str, Term]:
-    def jump(order: int, u: Field, t: Array, x: Array) -> Array:
-        return jnp.diff(jax.vmap(d_x(u, order), (None, 0))(t, jnp.stack([x, x + period])))[0]
-
-    return {f"periodic_{order}": Term(partial(jump, order), [_LEFT]) for order in range(orders)}
 
 
 def _burgers(u: Field, t: Array, x: Array) -> Array:
@@ -107,7 +104,7 @@ EQUATIONS = {
         {
             "interior": Term(lambda u, t, x: d_t(u)(t, x) + 40 * d_x(u)(t, x)),
             "start": _starts_as(jnp.sin),
-            **_periodic(2 * np.pi, orders=1),
+            "periodic": Term(lambda u, t, x: u(t, x + 2 * np.pi) - u(t, x), [_LEFT]),
         },
         lambda t, x: np.sin(x[None, :] - 40 * t[:, None]),
     ),
@@ -134,9 +131,9 @@ EQUATIONS = {
         {
             "interior": Term(_allen_cahn),
             "start": _starts_as(lambda x: x**2 * jnp.cos(np.pi * x)),
-            **_periodic(2, orders=2),
         },
         reference_solutions.allen_cahn,
+        is_wrapped=True,
     ),
     "kdv": Equation(
         (0, 1),
@@ -144,18 +141,22 @@ EQUATIONS = {
         {
             "interior": Term(_kdv),
             "start": _starts_as(lambda x: jnp.cos(np.pi * x)),
-            **_periodic(2, orders=3),
         },
         reference_solutions.kdv,
+        is_wrapped=True,
     ),
 }
 
 
+def _scaled(x: Array, low: float, high: float) -> Array:
+    return (2 * x - (low + high)) / (high - low)
+
+
 def build(
     equation: Equation,
-    hidden: Sequence[int] = (24, 24, 24),
-    points: int = 2000,
-    candidates: int = 8,
+    hidden: Sequence[int] = LAYERS * (WIDTH,),
+    points: int = POINTS,
+    candidates: int = CANDIDATES,
     float64: bool = True,
 ) -> Task:
     """Return the task of a tanh network whose inputs are scaled to [−1, 1].
@@ -169,7 +170,9 @@ def build(
     grid, truth = np.meshgrid(*ticks, indexing="ij"), equation.solution(*ticks)
 
     def field(params: list[Layer], t: Array, x: Array) -> Array:
-        return network(params, (2 * jnp.stack([t, x]) - low - high) / (high - low))
+        t, x = _scaled(t, *equation.span), _scaled(x, *equation.walls)
+        inputs = [t, jnp.cos(np.pi * x), jnp.sin(np.pi * x)] if equation.is_wrapped else [t, x]
+        return network(params, jnp.stack(inputs))
 
     def residuals(term: Term, params: list[Layer], points: Array) -> Array:
         return jax.vmap(partial(term.residual, partial(field, params)))(*points.T)
@@ -205,7 +208,7 @@ def build(
     return Task(
         seconds=120,
         slice_seconds=5,
-        init=partial(init_mlp, (2, *hidden, 1)),
+        init=partial(init_mlp, (3 if equation.is_wrapped else 2, *hidden, 1)),
         forward_fn=forward_fn,
         loss_fn=loss_fn,
         loss_kind="squares",

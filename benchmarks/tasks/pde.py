@@ -43,6 +43,18 @@ def stack_residuals(residuals: dict[str, Array]) -> Array:
     return jnp.concatenate([part / len(part) ** 0.5 for part in residuals.values()])
 
 
+def gradients_by_point(task: Task, params: list[Layer], batch: dict[str, Array]) -> dict:
+    """Return each term's rows of the Jacobian, as parameters with a leading axis of points."""
+
+    def rows(name: str) -> list[Layer]:
+        def residual(params: list[Layer], point: Array) -> Array:
+            return task.forward_fn(params, batch | {name: point[None]})[name][0]
+
+        return jax.vmap(jax.grad(residual), (None, 0))(params, batch[name])
+
+    return {name: rows(name) for name in batch}
+
+
 def network(params: list[Layer], x: Array) -> Array:
     for layer in params[:-1]:
         x = jnp.tanh(dense(layer, x))
