@@ -11,6 +11,7 @@ counts with its largest weight, so masking gives what removing the padding would
 
 import abc
 import dataclasses
+import warnings
 from collections.abc import Callable
 
 import jax
@@ -96,20 +97,30 @@ class Gaussian(Likelihood):
             raise ValueError(f"variance is {self.variance!r}. Pass a positive number.")
 
     def _divergence(self, anchor: PyTree, outputs: PyTree) -> PyTree:
-        return jax.tree.map(
-            lambda old, new: jnp.real((new - old) * jnp.conj(new - old)) / (2 * self.variance),
-            anchor,
-            outputs,
-        )
+        def divergence(old: Array, new: Array) -> Array:
+            return jnp.real((new - old) * jnp.conj(new - old)) / (2 * self._variance_of(new))
+
+        return jax.tree.map(divergence, anchor, outputs)
 
     def _sample_scores(self, draw: _Draw, outputs: PyTree) -> PyTree:
         def score(mean: Array) -> Array:
-            mean, variance = jnp.broadcast_arrays(jnp.atleast_1d(mean), self.variance)
+            mean, variance = jnp.broadcast_arrays(jnp.atleast_1d(mean), self._variance_of(mean))
             # A complex normal number shares its unit variance between its two parts.
             parts = 2 if jnp.iscomplexobj(mean) else 1
             return draw(_standard_normal, mean) * jnp.sqrt(parts / variance)
 
         return jax.tree.map(score, outputs)
+
+    def _variance_of(self, mean: Array) -> ArrayLike:
+        own, shape = jnp.shape(self.variance), jnp.shape(mean)
+        if len(own) < len(shape) and jnp.broadcast_shapes(shape, own) != shape:
+            warnings.warn(
+                f"A variance of shape {own} spreads outputs of shape {shape} over "
+                f"{jnp.broadcast_shapes(shape, own)}, so each counts several times. If "
+                "it has an entry for each example, give it as many axes as the outputs.",
+                stacklevel=2,
+            )
+        return self.variance
 
 
 @dataclasses.dataclass(frozen=True)

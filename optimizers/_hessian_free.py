@@ -135,13 +135,14 @@ def hessian_free(
     is_usual = (curvature, step_rule, stopping_rule) == (GaussNewton(), Subspace(), None)
     is_usual &= adapts_quickly
     solve = Solve(preconditioner, stopping_rule, step_rule or LastIterate(), first_damping)
+    descend = Descend(first_damping, has_line_search=line_search is not None)
     algorithm = Algorithm(
         objective=objective,
         learning_rate=learning_rate,
         init_damping=init_damping,
         solve=solve,
         recall=Recall(solve) if is_usual else None,
-        descend=Descend(first_damping) if is_usual and may_descend(preconditioner) else None,
+        descend=descend if is_usual and may_descend(preconditioner) else None,
         line_search=line_search or NoSearch(),
         damping_rule=damping_rule,
     )

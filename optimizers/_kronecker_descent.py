@@ -73,6 +73,11 @@ def kronecker_descent(
         state = jax.tree.map(jnp.asarray, state)
         count = optax.safe_increment(state.count)
         if not isinstance(state.descent, descent.DescentState):
+            if trees.size(grads):
+                raise ValueError(
+                    "state is not that of kronecker_descent for these parameters. Call "
+                    "init(params), and restore a checkpoint into its result."
+                )
             return grads, state._replace(count=count)
         if not jax.tree.leaves(grads):
             raise ValueError("kronecker_descent needs grads. Only hessian_free takes None.")

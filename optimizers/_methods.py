@@ -85,6 +85,7 @@ class Descend:
     """
 
     first_damping: FirstDamping
+    has_line_search: bool
 
     def propose(
         self, model: LocalModel, state: HessianFreeState, regime: Regime, key: Array
@@ -95,7 +96,7 @@ class Descend:
             last.descent,
             with_momentum=~is_measured,
             is_usable=model._is_finite,
-            checked=last.rate,
+            checked=last.rate if self.has_line_search else 0.0,
         )
         vectors = [trees.to_real(step), last.memory]
         # With no estimate of the curvature, the first λ comes from the slope alone.

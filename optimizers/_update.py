@@ -15,8 +15,8 @@ from optimizers import _regime as regimes
 from optimizers._damping.protocol import AnyDampingRule, adapt
 from optimizers._damping.review import Review, review_step
 from optimizers._descent import step as descent
-from optimizers._fit.units import Fit
-from optimizers._fit.update import Slope, update_factored, update_fit
+from optimizers._fit.units import Fit, Slope
+from optimizers._fit.update import update_factored, update_fit
 from optimizers._hyperparameters import rate_at
 from optimizers._methods import Descend, Method, Solve
 from optimizers._migration import migrate_state
@@ -120,7 +120,7 @@ class Algorithm:
         if params is None:
             raise ValueError("update needs params. Call update(grads, state, params, batch=batch).")
         params = validation.checked_params(params)
-        if not isinstance(state, Fit | Slope) and isinstance(state.last_step, LastStep):
+        if isinstance(state.last_step, LastStep):
             state = migrate_state(state, self.init(params))
         # A state restored from a checkpoint holds NumPy arrays.
         state = jax.tree.map(jnp.asarray, state)
@@ -128,12 +128,11 @@ class Algorithm:
         def step() -> tuple[PyTree, HessianFreeState | Fit | Slope]:
             if isinstance(state, Fit) and "residuals" in keywords:
                 return update_factored(self, state, params, keywords["residuals"])
-            count = state.state.count if isinstance(state, Fit) else state.count
             # The implementation is named, so that a run does not depend on jax.config.
-            key = jax.random.fold_in(jax.random.key(0, impl="threefry2x32"), count)
+            key = jax.random.fold_in(jax.random.key(0, impl="threefry2x32"), state.count)
             keys = jax.random.split(key)
             if isinstance(state, Fit):
-                return update_fit(self, state, params, keys, keywords)
+                return update_fit(self, state, params, grads, keys, keywords)
             model = self.objective.local_model(params, grads, keys[0], keywords)
             if isinstance(state, Slope):
                 return trees.zeros_like(params), state._replace(gradient=model.gradient)

@@ -10,8 +10,8 @@ from curvature._check._report import Notes, first_line, listing
 
 _NOISES = (0.0, 0.3, 0.0, 0.3, 1.0, 1.0)
 _CONSEQUENCE = (
-    "Splitting the batch, by microbatch_size or axis_name, changes the answer; unsplit products "
-    "are right."
+    "Splitting the batch, by microbatch_size, axis_name or a Dataset, changes the answer; unsplit "
+    "products are right, but for empirical_fisher."
 )
 
 
@@ -34,6 +34,14 @@ def check_splitting(examples: Examples, all_count: bool, notes: Notes) -> None:
         notes.undecided("wrong_reduction", reason)
         return
 
+    if is_coupled is False and _depends_on_order(examples):
+        is_coupled = True
+        notes.found(
+            "coupled_examples",
+            f"The loss changes when the examples are put in another order. {_CONSEQUENCE} Look "
+            "for an index or a range on the batch axis, such as [0] after jnp.min in one term, or "
+            "positions added along the wrong axis.",
+        )
     try:
         repeat, copies, is_noisy = _repetition(examples)
     except Exception as error:
@@ -43,14 +51,6 @@ def check_splitting(examples: Examples, all_count: bool, notes: Notes) -> None:
             "cannot be split. Read every array that has a row for each example from the batch.",
         )
         return
-    if is_coupled is False and _depends_on_order(examples):
-        is_coupled = True
-        notes.found(
-            "coupled_examples",
-            f"The loss changes when the examples are put in another order. {_CONSEQUENCE} Look "
-            "for an index or a range on the batch axis, such as [0] after jnp.min in one term, or "
-            "positions added along the wrong axis.",
-        )
     _check_reduction(examples, repeat, copies, is_noisy or bool(is_coupled), notes)
 
 

@@ -48,6 +48,11 @@ def epsilon(tree: PyTree) -> float:
     return max(float(jnp.finfo(widened_dtype(leaf)).eps) for leaf in jax.tree.leaves(tree))
 
 
+def own_epsilon(tree: PyTree) -> float:
+    """Return that rounding unit without widening, which is how a pass through the model rounds."""
+    return max(float(jnp.finfo(jnp.result_type(leaf)).eps) for leaf in jax.tree.leaves(tree))
+
+
 def cast_like(tree: PyTree, like: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf, model: jnp.asarray(leaf, jnp.result_type(model)), tree, like)
 

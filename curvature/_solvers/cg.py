@@ -255,7 +255,15 @@ def checked_preconditioner(preconditioner: LinearMap | None) -> LinearMap | None
             f"preconditioner is of type {type(preconditioner).__name__}, which cannot be called. "
             "Pass a form, or a function r ↦ M⁻¹r such as preconditioner.inverse(state, operator)."
         )
-    return preconditioner.solve if isinstance(preconditioner, Form) else preconditioner
+    if isinstance(preconditioner, Form):
+        return preconditioner.solve
+    terms = preconditioner._summands() if isinstance(preconditioner, Operator) else []
+    if any(isinstance(term, Form) for _, term in terms):
+        raise TypeError(
+            "preconditioner is a multiple or a sum of forms, which has no solve, so it would be "
+            "applied and not inverted. Pass one form, built from the scaled or summed operator."
+        )
+    return preconditioner
 
 
 def _as_inexact(leaf: ArrayLike) -> Array:

@@ -321,7 +321,7 @@ def _factored_log_determinant(product: FlatProduct, matrix: Operator) -> Estimat
     sizes = jnp.abs(lax.stop_gradient(logs)).sum() + jnp.linalg.norm(values.max() / values)
     # A factor, unlike a choice, passes NaN on to the derivative.
     value = logs.sum() * jnp.where(jnp.isnan(sizes), sizes, 1)
-    return Estimate(value, trees.epsilon(matrix.like) * sizes)
+    return Estimate(value, trees.own_epsilon(matrix.like) * sizes)
 
 
 def _quadrature(runs: _Tridiagonal, matrix: Operator) -> Estimate:

@@ -94,6 +94,7 @@ def built_by(form: Callable[..., Form], operator: Operator, key: Array) -> Form:
     if not isinstance(built, Form):
         raise TypeError(
             "form must be a function that builds a Form, such as curvature.kronecker. For a form K "
-            "that you have built already, pass lambda operator, key: K."
+            "that you have built already, pass lambda operator, key: K. In laplace, K must stand "
+            'for fisher(..., reduction="sum"), without damping.'
         )
     return built

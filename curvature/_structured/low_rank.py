@@ -45,8 +45,7 @@ def low_rank(
     def factors(probes: PyTree, sketch: PyTree) -> tuple[PyTree, Array]:
         basis, values = nystrom(probes, sketch)
         core = jnp.linalg.eigvalsh(sharding.automatic(_cross, probes, sketch))
-        rounding = max(float(jnp.finfo(leaf.dtype).eps) for leaf in jax.tree.leaves(like))
-        is_semidefinite = core[0] >= -(rounding**0.5) * core[-1]
+        is_semidefinite = core[0] >= -(trees.own_epsilon(like) ** 0.5) * core[-1]
         return _orthonormal(basis, values), jnp.where(is_semidefinite, values, jnp.nan)
 
     sketch = over_batches(operator, sketch_of, trees.zeros_like(probes), probes)

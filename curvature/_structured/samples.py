@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
@@ -16,7 +15,7 @@ from curvature._core.probes import random_signs
 from curvature._core.problem import Outputs
 from curvature._core.trees import PyTree
 from curvature._operators.operator import Operator, over_batches
-from curvature._structured.roots import root_of_output
+from curvature._structured.roots import root_of_hessian
 
 Moments = Callable[[list[Array], PyTree], PyTree]
 """(leaves of a stack of samples, argument) ↦ the sum over the stack of something quadratic."""
@@ -84,17 +83,5 @@ def _samples(expansion: Expansion, keys: Array, piece: ExpandedPart) -> list[Arr
         by_row, by_part = draw(key), draw(jax.random.fold_in(key, piece.part.start))
         return [(by_part if axis is None else by_row)[i] for i, axis in enumerate(axes)]
 
-    probe = signs(jax.random.key(0, impl="threefry2x32"))
-    roots = [root_of_output(piece, index, probe) for index in range(len(probe))]
-
-    def sample(key: Array) -> list[Array]:
-        noise, probe = map(signs, jax.random.split(key))
-        # As in `Expansion.sample`, this is exact for a loss that treats each output alone.
-        diagonals = piece.loss_hessian(probe)
-        cotangents = [
-            jnp.where(is_exact, root(each), jnp.sqrt(jnp.abs(diagonal)) * each)
-            for (root, is_exact), each, diagonal in zip(roots, noise, diagonals, strict=True)
-        ]
-        return jax.tree.leaves(piece.pull(cotangents))
-
-    return lax.map(sample, keys)
+    root = root_of_hessian(piece, axes, signs)
+    return lax.map(lambda key: jax.tree.leaves(piece.pull(root(key))), keys)

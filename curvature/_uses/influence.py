@@ -89,7 +89,8 @@ def influence(
         progress: Whether to show a bar, which needs tqdm. None shows one after 5 seconds if it can.
     """
     rule = Residual(rtol=rtol, max_iterations=max_iterations)
-    _check_keeps_order(batch)
+    _check_keeps_order(batch, "a column")
+    _check_keeps_order(queries, "a row")
     if not isinstance(queries, Dataset):
         _count_examples(queries, "queries")
     loss_fn = without_aux(loss_fn) if has_aux else loss_fn
@@ -186,12 +187,12 @@ def _count_examples(batch: PyTree, name: str) -> int:
     return lengths.pop()
 
 
-def _check_keeps_order(batch: PyTree) -> None:
+def _check_keeps_order(batch: PyTree, line: str) -> None:
     if isinstance(batch, Dataset):
         first, again = (jax.tree.leaves(next(batch._read(), None)) for _ in range(2))
         if not all(map(functools.partial(jnp.array_equal, equal_nan=True), first, again)):
             raise ValueError(
-                "The Dataset began with another batch when it was read again, so a column of the "
+                f"The Dataset began with another batch when it was read again, so {line} of the "
                 "values would belong to no example. Switch off shuffling and augmentation."
             )
 

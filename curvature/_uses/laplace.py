@@ -118,6 +118,11 @@ def laplace(
     if form is None:
         form = dense_form if matrix.shape[0] <= _MAX_DEFAULT_DENSE_SIZE else kronecker
     undamped, params = built_by(form, matrix, key), matrix.like
+    if any(not isinstance(x, jax.core.Tracer) and x != 0 for x in jax.tree.leaves(undamped.shift)):
+        raise ValueError(
+            "form returned a damped matrix, to which laplace would add the prior. Return the form "
+            "of the operator that it is given, and pass the damping as prior_precision."
+        )
     if prior_precision is None:
         prior_precision = _best_prior(undamped, trees.norm(params))
     prior = jnp.asarray(prior_precision, trees.scalar_dtype(params))

@@ -75,7 +75,8 @@ class Automatic:
         if parameters <= FEW_PARAMETERS and 2 * parameters**2 <= room:
             return ParameterSpace()
         is_cheap = parameters * outputs * side <= cheap_work
-        is_narrow = outputs <= _FEW_OUTPUTS_PER_EXAMPLE * examples
+        # Rounding down leaves room for the rows of shorter groups, such as boundary points.
+        is_narrow = outputs // examples <= _FEW_OUTPUTS_PER_EXAMPLE
         fits = (2 * outputs + BENDING_VECTORS) * parameters + 2 * side**2 <= room
         is_minibatch = itemsize < 8 and parameters > _MINIBATCH_RATIO * outputs
         if fits and (is_cheap or (is_narrow and side <= _MAX_EXACT_SIZE and not is_minibatch)):

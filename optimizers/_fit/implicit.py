@@ -41,14 +41,14 @@ def with_derivatives(point: PyTree, gradient: Gradient, box: Box | None, status:
     return _root(point, condition, status == Status.CONVERGED)
 
 
-def where_singular(box: Box | None, gradient: Gradient, point: PyTree) -> Box | None:
-    """Return the bounds to stay off at a minimum: none, unless the gradient is infinite on them.
+def where_singular(box: Box | None, fn: Callable[[PyTree], PyTree], point: PyTree) -> Box | None:
+    """Return the bounds to stay off at a minimum: none, unless `fn` is not finite on them.
 
     Just off its bound of zero, an amplitude would let the data seem to determine its rate.
     """
     if box is None:
         return None
-    is_smooth = without_derivatives(lambda: trees.all_finite(gradient(point)))
+    is_smooth = without_derivatives(lambda: trees.all_finite(fn(point)))
     return Box(
         jax.tree.map(lambda low: jnp.where(is_smooth, -jnp.inf, low), box.lower),
         jax.tree.map(lambda high: jnp.where(is_smooth, jnp.inf, high), box.upper),

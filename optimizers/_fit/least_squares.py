@@ -94,7 +94,9 @@ def least_squares(
         point = with_derivatives(fit.params, residuals.gradient, flat_box, fit.status)
 
         at_bound = jnp.zeros_like(point, bool) if flat_box is None else flat_box.touches(point)
-        cost, covariance, errors = residuals.cost(point), None, None
+        # A model such as x·log x has no value on its bound, but only a limit.
+        defined = _confined(residuals, where_singular(flat_box, residuals.cost, point))
+        cost, covariance, errors = defined.cost(point), None, None
         if len(point) <= MAX_FACTORED_PARAMETERS:
             smooth = _confined(residuals, where_singular(flat_box, residuals.gradient, point))
             triangle = smooth.factored(point, residuals.epsilon).triangle
@@ -106,7 +108,7 @@ def least_squares(
             status=fit.status,
             steps=fit.steps,
             cost=cost * residuals.unit * residuals.unit,
-            residuals=fn(point, data),
+            residuals=defined.fn(point, data),
             at_bound=jax.tree.map(lambda flag: flag != 0, as_params(at_bound.astype(point.dtype))),
             _covariance=covariance,
             _standard_errors=None if errors is None else as_params(errors),

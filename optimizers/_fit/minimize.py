@@ -13,8 +13,7 @@ from curvature.extend import PyTree, compiled, trees, validation
 from optimizers._damping.protocol import keep_in_range
 from optimizers._fit.bounds import Bounds, Box, checked_box
 from optimizers._fit.implicit import with_derivatives, without_derivatives
-from optimizers._fit.units import Fit, begin
-from optimizers._fit.update import Slope
+from optimizers._fit.units import Fit, Slope, begin
 from optimizers._objective import as_update
 from optimizers._state import HessianFreeState
 
@@ -114,7 +113,7 @@ def minimize(
         fit = converge(optimizer, start, box, max_steps, rtol, keywords)
 
         def gradient(point: PyTree) -> PyTree:
-            query = _with_own(fit.state, Slope(_own(fit.state).count, point))
+            query = _with_own(fit.state, Slope(_own(fit.state), point))
             _, answer = optimizer.update(None, query, as_update(point, start), **keywords)
             return _own(answer).gradient
 

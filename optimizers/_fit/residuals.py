@@ -94,9 +94,16 @@ class Residuals:
         stacked = parts.triangle.reshape(-1, len(point))
         joined = Factored(parts.cost.sum(), parts.gradient.sum(axis=0), _triangle(stacked))
         # A residual may depend on other examples than its own, as through a mean or a convolution.
-        cost = self.cost(point)
+        linear = linearize(lambda x: (self.values(x, self.batch), None), point)
+        cost, _, curvature = self.weigh(linear.value, floor)
         rounding = jnp.sqrt(cost) * self.blur(joined.triangle, point)
         is_wrong = abs(joined.cost - cost) > self.epsilon**0.75 * cost + rounding
+        # Near a minimum the cost hardly shows a wrong column, so R is tried on a vector too.
+        norms = column_norms(joined.triangle)
+        probe = jnp.linspace(1, 2, len(point), dtype=point.dtype) / jnp.where(norms > 0, norms, 1)
+        image, tangent = trees.contract(joined.triangle, probe), linear.push(probe)
+        missed = trees.dot(image, image) - trees.dot(tangent, trees.multiply(curvature, tangent))
+        is_wrong |= abs(missed) > self.epsilon**0.5 * len(point)
         return lax.cond(is_wrong, whole, lambda: joined._replace(cost=cost))
 
     def _split(self, point: Array) -> Split | None:

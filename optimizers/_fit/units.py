@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -52,6 +52,21 @@ class Fit(NamedTuple):
     # The most that moving one parameter by its own size would gain, to first order.
     tilt: Array
     box: Box | None
+
+    count = property(lambda self: self.state.count)  # type: ignore[assignment]
+
+    def __getattr__(self, name: str) -> Any:  # type: ignore[misc]
+        """A wrapper may read the state's fields."""
+        return getattr(self.state, name)
+
+
+class Slope(NamedTuple):
+    """Put in place of the state, it asks the optimizer for the gradient of its objective."""
+
+    state: HessianFreeState
+    gradient: PyTree
+
+    count, __getattr__ = Fit.count, Fit.__getattr__  # type: ignore[assignment,misc]
 
 
 def begin(state: HessianFreeState, box: Box | None) -> Fit:

@@ -1,13 +1,14 @@
 """An update inside `minimize` and `least_squares`."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from curvature.extend import PyTree, trees
+from curvature.extend import PyTree, trees, validation
 from curvature.preconditioners import Automatic, OutputSpace, ParameterSpace
 from optimizers._damping.protocol import keep_in_range
 from optimizers._fit import units
@@ -23,13 +24,6 @@ if TYPE_CHECKING:
     from optimizers._update import Algorithm
 
 
-class Slope(NamedTuple):
-    """Put in place of the state, it asks the optimizer for the gradient of its objective."""
-
-    count: Array  # type: ignore[assignment]
-    gradient: PyTree
-
-
 def update_factored(
     algorithm: "Algorithm", fit: Fit, params: Array, residuals: Residuals
 ) -> tuple[PyTree, Fit]:
@@ -40,15 +34,26 @@ def update_factored(
 
 
 def update_fit(
-    algorithm: "Algorithm", fit: Fit, params: PyTree, keys: Array, keywords: dict[str, Any]
+    algorithm: "Algorithm",
+    fit: Fit,
+    params: PyTree,
+    grads: PyTree,
+    keys: Array,
+    keywords: dict[str, Any],
 ) -> tuple[PyTree, Fit]:
-    """Take a step, or measure the units."""
+    """Take a step, or measure the units. A wrapper may have added `grads` and `value_fn`."""
+    if jax.tree.leaves(grads):
+        working = trees.to_real(validation.checked_like("grads", grads, params))
+        grads = trees.from_real(trees.multiply(working, fit.units.of_params), params)
 
     def model_with(is_held: PyTree) -> LocalModel:
-        forward_fn = frozen(confined(algorithm.objective.forward_fn, fit.box), is_held)
-        forward_fn = units.on_units(forward_fn, fit.units)
+        def on_units(fn: Callable) -> Callable:
+            return units.on_units(frozen(confined(fn, fit.box), is_held), fit.units)
+
+        forward_fn, value_fn = on_units(algorithm.objective.forward_fn), keywords.get("value_fn")
         objective = dataclasses.replace(algorithm.objective, forward_fn=forward_fn, norm=trees.norm)
-        return objective.local_model(units.in_units(params, fit.units), None, keys[0], keywords)
+        given = {**keywords, "value_fn": value_fn and on_units(value_fn)}
+        return objective.local_model(units.in_units(params, fit.units), grads, keys[0], given)
 
     model = model_with(None)
     is_held = _held(fit, params, model)

@@ -150,6 +150,23 @@ def test_a_poisson_loss_is_not_taken_for_a_softmax():
     assert_close(curvature.diagonal_form(G, key=KEY, num_samples=MANY).trace(), 1.0, NOISE)
 
 
+@pytest.mark.parametrize("shape", [(300,), slow((20, 15))])
+def test_the_empirical_fisher_of_many_outputs_has_its_own_scale(shape):
+    x, bias = normal(0, 5, *shape) * np.linspace(0.1, 3, shape[-1]), jnp.zeros(shape)
+    loss = lambda outputs, x: jnp.sum(outputs**2) / 10  # noqa: E731
+    E = curvature.empirical_fisher(lambda b, x: x + b, loss, bias, batch=x)
+    found = curvature.diagonal_form(E, key=KEY, num_samples=16) @ jnp.ones(shape)
+    assert_close(found.sum(), np.sum(x**2) / 5, 0.5)
+    one = curvature.empirical_fisher(lambda b, x: x + b, loss, bias, batch=x[:1])
+    found = curvature.diagonal_form(one, key=KEY, num_samples=16) @ jnp.ones(shape)
+    assert_close(found / found.sum(), x[0] ** 2 / np.sum(x[0] ** 2), 1e-9)
+
+
+def test_a_multiple_of_a_form_is_refused_as_a_preconditioner():
+    with pytest.raises(TypeError, match="multiple or a sum of forms"):
+        curvature.conjugate_gradient(built("dense"), PARAMS, preconditioner=2 * built("dense"))
+
+
 @pytest.mark.slow
 def test_a_loss_that_couples_rows_falls_back_on_its_diagonal():
     loss = lambda f: jax.nn.logsumexp(f, axis=0).sum()  # noqa: E731

@@ -158,5 +158,7 @@ def test_a_shuffled_dataset_and_a_query_without_its_axis_are_refused():
 
     with pytest.raises(ValueError, match="shuffling"):
         scores(batch=curvature.Dataset(Shuffled()))
+    with pytest.raises(ValueError, match="a row of the values"):
+        scores(queries=curvature.Dataset(Shuffled()))
     with pytest.raises(ValueError, match="queries needs"):
         scores(queries=jax.tree.map(lambda leaf: leaf[0], QUERIES))

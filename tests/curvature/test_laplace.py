@@ -191,3 +191,11 @@ def test_a_negative_prior_and_a_form_that_is_no_function_are_refused():
         regression(np.ones(4), prior_precision=-1.0)
     with pytest.raises(TypeError, match=r"curvature\.kronecker"):
         jax.eval_shape(lambda: regression(np.ones(4), form="kronecker"))
+
+
+def test_a_damped_form_is_refused_and_a_variance_on_the_wrong_axis_draws_a_warning():
+    with pytest.raises(ValueError, match="damped"):
+        regression(jnp.ones(4), form=lambda F, key: curvature.dense_form(F.damped(1.0)))
+    each = likelihoods.Gaussian(variance=np.ones(len(X)))
+    with pytest.warns(UserWarning, match=r"over \(12, 12\)"):
+        jax.eval_shape(lambda w: curvature.fisher(linear, each, w, batch=X) @ w, jnp.ones((4, 1)))

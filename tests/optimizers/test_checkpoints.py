@@ -86,6 +86,10 @@ def test_a_pickle_of_the_first_format_needs_no_call_of_the_migration():
     np.testing.assert_allclose(found["params"]["kernel"], expected["params"]["kernel"], rtol=1e-5)
 
 
+def test_a_pickle_of_the_first_format_finds_the_result_of_minimize():
+    assert pickle.loads(b"coptimizers._minimize\nFitResult\n.") is optimizers.FitResult
+
+
 def test_the_migration_names_what_another_preconditioner_did_not_save():
     with pytest.raises(ValueError, match=r"saved\['state'\]\.preconditioner_state.* is missing"):
         optimizers.migrate_state(in_fixture("diagonal"), start("kronecker"))

@@ -111,3 +111,10 @@ def test_the_state_of_sharded_leaves_is_sharded(mode):
         _, state = jax.jit(OPTIMIZER.update)(params, state, params)
     held = sum(leaf.addressable_shards[0].data.size for leaf in jax.tree.leaves(state))
     assert held < 0.55 * optax.tree.size(state)
+
+
+def test_a_state_that_was_restored_without_its_classes_is_refused():
+    optimizer, params = optimizers.kronecker_descent(), np.ones((2, 2), np.float32)
+    state = optimizer.init(params)
+    with pytest.raises(ValueError, match=r"init\(params\)"):
+        optimizer.update(params, state._replace(descent=state.descent._asdict()))

@@ -324,6 +324,26 @@ def test_a_large_jacobian_gives_the_same_fit_by_every_route(route, monkeypatch):
 
 
 @pytest.mark.slow
+def test_a_residual_that_counts_the_places_in_its_batch_is_not_split():
+    y = normal(0, 2**22).astype(np.float32)
+    line = lambda p, y: p[0] + p[1] * jnp.arange(len(y), dtype=y.dtype) - y  # noqa: E731
+    found = optimizers.least_squares(line, np.zeros(2, np.float32), batch=y)
+    expected = np.array([2 / len(y) ** 0.5, 12**0.5 / len(y) ** 1.5])
+    np.testing.assert_allclose(found.standard_errors, expected, rtol=0.02)
+
+
+@pytest.mark.slow
+def test_a_model_that_has_only_a_limit_on_its_bound_has_a_cost_and_error_bars():
+    def residuals(p):
+        return jnp.append(p[1] - NOISY, 1 + p[0] - p[0] * jnp.log(p[0]))
+
+    found = optimizers.least_squares(residuals, np.array([0.1, 0]), bounds=([0, -9], [0.5, 9]))
+    assert found.status == Status.CONVERGED and found.at_bound[0]
+    assert_close(found.cost, (30 * NOISY.var() + 1) / 2, 1e-9)
+    assert np.isfinite(found.standard_errors[1]) and np.isfinite(found.residuals).all()
+
+
+@pytest.mark.slow
 def test_the_memory_of_a_large_fit_is_a_fraction_of_its_jacobian():
     def large_fit(x):
         def residuals(p, x):

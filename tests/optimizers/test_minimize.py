@@ -212,3 +212,20 @@ def test_a_linear_fit_within_bounds_is_scipys_and_never_leaves_them(size, option
         np.testing.assert_array_equal(np.isin(result.params, [0, 0.3]), expected.active_mask != 0)
     jax.effects_barrier()
     assert np.min(seen) >= 0 and np.max(seen) <= 0.3
+
+
+@pytest.mark.parametrize("given", ["value_fn", pytest.param("grads", marks=pytest.mark.slow)])
+def test_a_wrapper_may_read_the_state_and_bring_its_own_objective(given):
+    scales, target = np.array([1e3, 1e-3]), np.array([2e-3, 5e3])
+    misfit = lambda params: scales * (params - target)  # noqa: E731
+    inner = optimizers.hessian_free(misfit, lambda r: r @ r / 2, line_search=None)
+    objective = lambda params: jnp.sum((misfit(params) - 1) ** 2) / 2  # noqa: E731
+
+    def update(grads, state, params, **keywords):
+        assert state.count.shape == state.damping.shape == state.info.loss.shape == ()
+        if given == "grads":
+            return inner.update(jax.grad(objective)(params), state, params, value_fn=objective)
+        return inner.update(None, state, params, value_fn=objective)
+
+    found = optimizers.minimize(optax.GradientTransformationExtraArgs(inner.init, update), target)
+    np.testing.assert_allclose(found.params, target + 1 / scales, rtol=1e-7)

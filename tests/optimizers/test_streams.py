@@ -77,6 +77,21 @@ def test_parameters_that_must_grow_ten_thousand_times_get_there():
     assert_close(params, 1e4 * TRUTH, 0.05)
 
 
+@pytest.mark.slow
+def test_without_a_line_search_the_steps_do_not_grow_beyond_those_of_kronecker_descent():
+    unguarded = optimizers.hessian_free(forward_fn, loss_fn, line_search=None)
+    found = []
+    for optimizer in (unguarded, optimizers.kronecker_descent()):
+        params, state, step = START, optimizer.init(START), jax.jit(optimizer.update)
+        for x in (normal(seed, EXAMPLES, INPUTS) for seed in range(100)):
+            batch = {"x": x, "y": 1e4 * x @ TRUTH}
+            grads = 2 * x.T @ (x @ params - batch["y"]) / batch["y"].size
+            updates, state = step(grads, state, params, batch=batch)
+            params = params + np.asarray(updates)
+        found.append(params)
+    assert_close(*found, 1e-6)
+
+
 def test_on_a_fixed_batch_it_converges_at_a_constant_rate():
     batch = make_batch(10)
     best = np.linalg.lstsq(batch["x"], batch["y"])[0]

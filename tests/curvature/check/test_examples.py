@@ -80,6 +80,14 @@ def test_a_term_that_reads_only_the_first_example_is_found_by_the_order():
     assert "order" in only_finding(check(loss_fn=loss_fn), "coupled_examples").message
 
 
+@slow
+def test_the_order_is_tried_also_where_the_batch_cannot_grow():
+    def loss_fn(outputs, batch):
+        return jnp.mean(errors(outputs, batch) * np.arange(1, 7))
+
+    assert "coupled_examples" in kinds(check(loss_fn=loss_fn).findings)
+
+
 def test_ignored_examples_are_named_where_the_outputs_have_no_rows():
     def forward(params, batch):
         return errors(network()(params, batch), batch)[::2].mean()

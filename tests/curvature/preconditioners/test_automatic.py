@@ -70,6 +70,18 @@ def test_outputs_that_belong_to_no_examples_are_left_to_nystrom(float64):
     jax.eval_shape(choose, np.zeros(20_000))
 
 
+def test_a_system_of_four_equations_with_a_boundary_is_sketched(float64):
+    def residuals(params, batch):
+        return [points[:, None] * params[:4] for points in batch]
+
+    def choose(params, batch):
+        loss = lambda terms, _: sum((term**2).mean() for term in terms)  # noqa: E731
+        operator = curvature.gauss_newton(residuals, loss, params, batch=batch)
+        assert isinstance(Automatic().choose(operator), Sketch)
+
+    jax.eval_shape(choose, np.zeros(20_000), (np.zeros(4000), np.zeros(500)))
+
+
 def test_the_memory_budget_also_holds_the_vectors_that_bend_the_line_search():
     problem = 64, 64, 1, 4, np.float32
     vector_bytes = 4 * (64 * 64 + 2 * 64)
