@@ -26,17 +26,11 @@ from curvature._operators.matrices import GaussNewtonOperator, HessianOperator
 from curvature._operators.operator import Operator
 from curvature._operators.root import RootOperator
 from curvature.preconditioners import Automatic, Preconditioner
-from curvature.preconditioners._exact import (
-    Cotangents,
-    FactoredInverse,
-    can_bend,
-    solve_pulled,
-    with_dense_products,
-)
+from curvature.preconditioners._exact import FactoredInverse, with_dense_products
+from curvature.preconditioners._from_outputs import can_bend, solve_gradient, solve_miss
 
 __all__ = [
     "AxisName",
-    "Cotangents",
     "ExpandedPart",
     "Expansion",
     "FactoredInverse",
@@ -62,7 +56,8 @@ __all__ = [
     "linearize",
     "sharding",
     "shifted_by_leaf",
-    "solve_pulled",
+    "solve_gradient",
+    "solve_miss",
     "trees",
     "validation",
     "with_arrays_exposed",

@@ -14,13 +14,18 @@ from jax.typing import ArrayLike
 from curvature._core import trees
 from curvature._core.expansion import ExpandedPart, Expansion
 from curvature._core.linearize import LinearMap
-from curvature._core.problem import Outputs
 from curvature._core.split import Part
 from curvature._core.trees import PyTree
 from curvature._operators.linear_operator import MAX_DENSE_SIZE
 from curvature._operators.matrices import GaussNewtonOperator
 from curvature._operators.operator import Operator
 from curvature._operators.root import RootOperator
+from curvature.preconditioners._factoring import (
+    cholesky_with_least_jitter,
+    symmetric_product,
+    with_unit_diagonal,
+)
+from curvature.preconditioners._from_outputs import OutputInverse, Outputwise
 from curvature.preconditioners._jacobian import jacobian_of, weigh
 from curvature.preconditioners._protocol import Inverse, Stateless, on_vectors_of, shifts_of
 
@@ -34,35 +39,11 @@ BENDING_VECTORS = 34
 # A pivot within this factor of the jitter is mostly rounding.
 _TRUSTED_PIVOT = 16
 
-# A vector u like the outputs, given part by part. Like a part's loss, it is not yet averaged.
-Cotangents = Callable[[ExpandedPart], Outputs]
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class OutputInverse(Inverse):
-    solve_pulled: Callable[[Cotangents], PyTree]
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FactoredInverse(Inverse):
     # M = root·rootᵀ, on flat real vectors.
     root: Array
-
-
-def can_bend(inverse: Inverse | None) -> bool:
-    """Return whether one `solve_pulled` is close enough to the true solution to correct a step."""
-    return inverse is not None and (inverse.exact or isinstance(inverse, OutputInverse))
-
-
-def solve_pulled(inverse: Inverse, expansion: Expansion, cotangents: Cotangents) -> PyTree:
-    """Return M⁻¹Jᵀu, for the inverse of an operator on real parameters.
-
-    Woodbury's identity on the vector Jᵀu would lose as many digits as ‖G‖/λ has. CG can win them
-    back, but a single solve cannot, so `OutputSpace` starts from u.
-    """
-    if isinstance(inverse, OutputInverse):
-        return inverse.solve_pulled(cotangents)
-    return inverse(expansion.mean(lambda piece: piece.pull(cotangents(piece))))
 
 
 def with_dense_products(operator: Operator, chosen: object) -> Operator:
@@ -109,24 +90,20 @@ class ParameterSpace(Stateless):
         def gram(basis: Array | None) -> Array:
             return functools.reduce(jnp.add, map(trees.scale, factors, (g(basis) for g in grams)))
 
-        matrix = gram(None) + jnp.diag(shifts)
-        # On a unit diagonal, rounding harms each parameter in proportion to its own scale.
-        diagonal = jnp.abs(jnp.diag(matrix))
-        scales = jax.lax.rsqrt(jnp.where(diagonal > 0, diagonal, 1))
-        balanced = scales[:, None] * matrix * scales[None, :]
+        scales, balanced = with_unit_diagonal(gram(None) + jnp.diag(shifts))
         if _has_negative((factors, operator.shift)):
             # The caller may mean an indefinite matrix, which jitter would turn into another.
             lu = linalg.lu_factor(balanced)
             return _inverse(operator, lambda r: scales * linalg.lu_solve(lu, scales * r))
         epsilon = trees.epsilon(params)
-        factor, jitter = _cholesky_with_least_jitter(balanced, epsilon)
+        factor, jitter = cholesky_with_least_jitter(balanced, epsilon)
 
         def factor_again() -> Array:
             # In the basis that the first factor whitens, the small eigenvalues are large enough to
             # survive the squaring of J. This is shifted Cholesky QR (Fukaya et al., 2020).
             basis = linalg.solve_triangular(factor, jnp.diag(scales), lower=True)
             whitened = gram(basis) + symmetric_product(basis * shifts[None, :], basis)
-            return trees.contract(factor, _cholesky_with_least_jitter(whitened, epsilon)[0])
+            return trees.contract(factor, cholesky_with_least_jitter(whitened, epsilon)[0])
 
         root = factor
         if all(isinstance(term, RootOperator) or _has_jacobian(term) for term in terms):
@@ -210,7 +187,7 @@ class OutputSpace(Stateless):
         if len(terms) > 1:
             return _inverse(operator, solve)
 
-        def solve_from_outputs(cotangents: Cotangents) -> PyTree:
+        def solve_from_outputs(cotangents: Outputwise) -> PyTree:
             # M⁻¹Jᵀ = Jᵀ(HJJᵀ + λ)⁻¹, which subtracts nothing and reads J once.
             flat = problem.split.concatenate(
                 lambda part: trees.flatten(cotangents(expansion.expand(part)))
@@ -263,30 +240,6 @@ def _woodbury_terms(
     jacobian, weighted = map(jnp.concatenate, zip(*blocks, strict=True))
     kernel = trees.contract(weighted, (jacobian * scales[None, :] ** 2).T)
     return jacobian, kernel, lambda r: trees.contract(weighted, r)
-
-
-def symmetric_product(left: Array, right: Array) -> Array:
-    """Return a symmetric left·rightᵀ from its lower blocks, since XLA makes no use of symmetry."""
-    indices = range(min(4, -(-len(left) // 128)))
-    lefts, rights = (jnp.array_split(matrix, len(indices)) for matrix in (left, right))
-    lower = {(i, j): trees.contract(lefts[i], rights[j].T) for i in indices for j in range(i + 1)}
-    return jnp.block([[lower[i, j] if j <= i else lower[j, i].T for j in indices] for i in indices])
-
-
-def _cholesky_with_least_jitter(matrix: Array, epsilon: float) -> tuple[Array, Array]:
-    """Factor a matrix whose diagonal is up to 1, and return what had to be added to it as well."""
-
-    def attempt(jitter: Array) -> tuple[Array, Array]:
-        # LAPACK reads by columns, so the transpose of a symmetric matrix saves it a copy.
-        shifted = (matrix + jnp.diag(jnp.full(len(matrix), jitter))).T
-        return jax.lax.linalg.cholesky(shifted, symmetrize_input=False), jitter
-
-    def has_failed(carry: tuple[Array, Array]) -> Array:
-        factor, jitter = carry
-        return ~jnp.isfinite(jnp.trace(factor)) & (jitter < len(matrix))
-
-    first = attempt(jnp.asarray(4 * epsilon, matrix.dtype))
-    return jax.lax.while_loop(has_failed, lambda carry: attempt(16 * carry[1]), first)
 
 
 def _has_negative(scalars: PyTree) -> bool:

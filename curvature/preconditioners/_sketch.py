@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -18,20 +19,19 @@ from curvature._core.validation import checked_count
 from curvature._operators.operator import Operator
 from curvature._operators.output_space import OutputVectors
 from curvature.preconditioners import _jacobian as jacobians
-from curvature.preconditioners._exact import (
-    BENDING_VECTORS,
-    Cotangents,
-    OutputInverse,
-    above_rounding,
+from curvature.preconditioners._exact import BENDING_VECTORS, above_rounding, uniform_shift
+from curvature.preconditioners._factoring import (
+    cholesky_with_least_jitter,
     symmetric_product,
-    uniform_shift,
+    with_unit_diagonal,
 )
+from curvature.preconditioners._from_outputs import OutputInverse, Outputwise
 from curvature.preconditioners._protocol import Inverse, Stateless, on_vectors_of
 
 # The rows limit the accuracy, so more parameters must not leave fewer than this.
 _USUAL_ROWS = 1024
-# More iterations gain more in a step, but less in a second.
-_ITERATIONS = 3
+# The kernel's entries are long sums, whose rounding a smaller jitter would not cover.
+_JITTER_UNITS = 16
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -70,22 +70,24 @@ class Sketch(Stateless):
         sketch = _Sketched(
             expansion, trees.scale(factor**0.5, scales), *self._rows_and_blocks(params)
         )
-        shift = above_rounding(shift, sketch.kernel, params)
-        identity = jnp.eye(len(sketch.kernel), dtype=shift.dtype)
-        cholesky = jnp.linalg.cholesky(sketch.kernel / shift + identity), True
-
-        def from_rows(right_side: Array) -> Array:
-            return sketch.pull(linalg.cho_solve(cholesky, right_side / shift))
+        raised = above_rounding(shift, sketch.kernel, params)
+        # A solve from the outputs subtracts nothing, so its λ may be far smaller.
+        from_outputs, from_rows = sketch.solver(shift), sketch.solver(raised)
 
         def solve(residual: PyTree) -> PyTree:
-            scaled = scales * trees.flatten(residual) / shift
+            scaled = scales * trees.flatten(residual) / raised
             return trees.unflatten(scales * (scaled - from_rows(sketch.push(scaled))), residual)
 
-        def solve_from_outputs(cotangents: Cotangents) -> PyTree:
-            return trees.unflatten(scales * from_rows(sketch.stand_in(cotangents)), params)
+        def solve_sketched(sums: Array) -> PyTree:
+            return trees.unflatten(trees.scale(factor**-0.5, scales * from_outputs(sums)), params)
 
-        apply = on_vectors_of(operator, solve)
-        return OutputInverse(apply, iterations=_ITERATIONS, solve_pulled=solve_from_outputs)
+        return OutputInverse(
+            on_vectors_of(operator, solve),
+            # Outside the sketch M⁻¹ is 1 / λ, so further iterations would gain little.
+            iterations=1,
+            solve_pulled=lambda cotangents: solve_sketched(sketch.stand_in(cotangents)),
+            solve_miss=lambda change, step: solve_sketched(sketch.miss(change, step)),
+        )
 
     def _rows_and_blocks(self, params: PyTree) -> tuple[int, int]:
         size, room = trees.size(params), self.memory_budget // trees.scalar_dtype(params).itemsize
@@ -133,9 +135,23 @@ class _Sketched:
         total = self._expansion.sum(lambda piece: piece.pull(self._space.rows(spread, piece)))
         return self._scales * trees.flatten(total)
 
-    def stand_in(self, cotangents: Cotangents) -> Array:
+    def solver(self, shift: Array) -> Callable[[Array], Array]:
+        """Return y ↦ Bᵀ(BBᵀ + shift)⁻¹y."""
+        scales, matrix = with_unit_diagonal(
+            self.kernel + jnp.diag(jnp.full_like(self.kernel[0], shift))
+        )
+        epsilon = trees.epsilon(self._expansion.problem.params)
+        factor, _ = cholesky_with_least_jitter(matrix, _JITTER_UNITS * epsilon)
+        return lambda y: self.pull(scales * linalg.cho_solve((factor, True), scales * y))
+
+    def stand_in(self, cotangents: Outputwise) -> Array:
         """Return SH^-½u, whose `pull` stands for the mean of Jᵀu."""
         return self._sum(self._dual_weights * self._join(cotangents))
+
+    def miss(self, change: Outputwise, step: PyTree) -> Array:
+        """Return SH^½(change − J·step). Reading B is faster than a tangent pass."""
+        linear = self.push(trees.flatten(step) / self._scales)
+        return self._sum(self._weights * self._join(change)) - linear
 
     def _weigh(self) -> tuple[Array, Array]:
         """Return each output's entry of SH^½ and of SH^-½, where the rows of S have unit length."""
@@ -212,7 +228,7 @@ class _Sketched:
         most = (split.microbatch_size or members.size) // members.shape[1]
         return jacobians.in_rounds(row, members, trees.size(problem.params), most)
 
-    def _join(self, fn: Cotangents) -> Array:
+    def _join(self, fn: Outputwise) -> Array:
         return trees.flatten(trees.to_real(self._space.join(fn))).astype(self._scales.dtype)
 
     def _sum(self, entries: Array) -> Array:

@@ -36,6 +36,8 @@ class Review:
     transfer_ratio: Array
     _last_rate: Array | float = 1.0
     _has_transfer: bool = True
+    # The decrease that the last step promised, as a fraction of the objective.
+    _last_promise: Array | float = 0.0
     # The decrease on the step's own batch, as a fraction of the objective. A rough solve can gain
     # little for other reasons than λ, and reports 1.
     _progress: Array | float = 1.0
@@ -70,6 +72,7 @@ def review_step(
         batch_changes=batch_changes,
         transfer_ratio=transfer_ratio(model, proposal, last),
         _last_rate=last.rate,
+        _last_promise=last.rate * last.predicted_decrease / jnp.abs(model.value),
         _recalls=model._earlier is not None,
         _has_transfer=proposal._memory_curvature is not None,
         _progress=jnp.abs(1 - reached / model.value) if model._is_exact else 1.0,

@@ -1,5 +1,6 @@
 """The curve along which the outputs move as the linear model said they would."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -7,13 +8,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from curvature.extend import (
-    Cotangents,
     ExpandedPart,
     Expansion,
     Outputs,
     PyTree,
     expansion_of,
-    solve_pulled,
+    solve_miss,
     trees,
 )
 from optimizers._model import LocalModel, masked
@@ -60,7 +60,7 @@ def find_bend(model: LocalModel, proposal: Proposal, max_rounds: int) -> PyTree:
         negligible = _NEGLIGIBLE_GAIN * jnp.minimum(promised, jnp.abs(value)) + model._rounding
         has_settled = (last.rounds > 0) & (jnp.abs(value - last.best_value) <= negligible)
 
-        missed = solve_pulled(inverse, expansion, _miss_of_linear_model(expansion, bent))
+        missed = solve_miss(inverse, expansion, partial(_change, expansion, bent), bent)
         if proposal._is_free is not None:
             missed = masked(proposal._is_free, missed)
         # The earlier batches in M would miss as this one does.
@@ -77,17 +77,12 @@ def find_bend(model: LocalModel, proposal: Proposal, max_rounds: int) -> PyTree:
     return trees.unflatten(end.best, step)
 
 
-def _miss_of_linear_model(expansion: Expansion, step: PyTree) -> Cotangents:
-    """Return H(f(θ + step) − f(θ) − J·step), as a function of the part of the batch."""
+def _change(expansion: Expansion, step: PyTree, piece: ExpandedPart) -> Outputs:
+    """Return f(θ + step) − f(θ) on a part of the batch."""
     problem = expansion.problem
-    step, moved = expansion.split.varying((step, trees.add(problem.params, step)))
-
-    def miss(piece: ExpandedPart) -> Outputs:
-        outputs, _ = problem.forward(moved, piece.part.batch)
-        # A logit masked with −∞ has not moved, although the difference is NaN.
-        change = jax.tree.map(
-            lambda new, old: jnp.where(new == old, 0, new - old), outputs, piece.outputs
-        )
-        return piece.loss_hessian(trees.subtract(change, piece.push(step)))
-
-    return miss
+    moved = expansion.split.varying(trees.add(problem.params, step))
+    outputs, _ = problem.forward(moved, piece.part.batch)
+    # A logit masked with −∞ has not moved, although the difference is NaN.
+    return jax.tree.map(
+        lambda new, old: jnp.where(new == old, 0, new - old), outputs, piece.outputs
+    )

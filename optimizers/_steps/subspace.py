@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from curvature import Status, StoppingRule, conjugate_gradient
-from curvature.extend import PyTree, trees, validation
+from curvature.extend import PyTree, solve_gradient, trees, validation
 from optimizers._model import LocalModel
 from optimizers._steps.protocol import Proposal
 
@@ -72,7 +72,9 @@ class Subspace:
 
 
 def _iterate_once(model: LocalModel, memory: PyTree, momentum: float | None) -> Proposal:
-    uphill = model.inverse(model.gradient) if model.inverse else model.gradient
+    uphill = model.gradient
+    if model.inverse:
+        uphill = solve_gradient(model.inverse, model.operator, model.gradient)
     proposal = proposal_in_plane(best_in_plane(model, [uphill, memory], momentum), [uphill, memory])
     alignment = trees.dot(model.gradient, uphill)
     # With one iteration, λ shapes the step through the preconditioner.

@@ -7,7 +7,7 @@ import pytest
 
 import curvature
 from curvature.preconditioners import Automatic, Nystrom, OutputSpace, ParameterSpace
-from curvature.preconditioners._exact import solve_pulled
+from curvature.preconditioners._from_outputs import solve_pulled
 from tests import oracles, tiny_models
 from tests.oracles import assert_close, flat, normal
 from tests.tiny_models import Model, squared_error

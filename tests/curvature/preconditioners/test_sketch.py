@@ -8,7 +8,7 @@ from jax.flatten_util import ravel_pytree
 
 import curvature
 import optimizers
-from curvature.extend import expansion_of, shifted_by_leaf, solve_pulled
+from curvature.extend import expansion_of, shifted_by_leaf, solve_gradient, solve_miss
 from curvature.preconditioners import Sketch
 from tests import oracles, tiny_models
 from tests.oracles import assert_close, flat, normal
@@ -63,11 +63,16 @@ def test_with_a_row_for_each_output_it_is_the_dense_inverse(forward_fn, budget):
         operator = shifted_by_leaf((3 * G).damped(DAMPING), decay)
         inverse = Sketch(rows=22, memory_budget=budget).inverse(None, operator)
         matrix = oracles.dense_gauss_newton(forward_fn, weighted_squares, params, BATCH)
-        return dense(inverse), matrix
+        # The outputs move by J·2θ after the step θ, so they miss the linear model by Jθ.
+        twice = jax.tree.map(lambda leaf: 2 * leaf, params)
+        missed = solve_miss(inverse, expansion_of(G), lambda piece: piece.push(twice), params)
+        return dense(inverse), missed, matrix
 
-    inverse, matrix = jax.device_get(compute(PARAMS))
+    inverse, missed, matrix = jax.device_get(compute(PARAMS))
     shifts = DAMPING + flat(jax.tree.map(np.full_like, PARAMS, decay))
-    assert_close(inverse, np.linalg.inv(3 * matrix + np.diag(shifts)))
+    expected = np.linalg.inv(3 * matrix + np.diag(shifts))
+    assert_close(inverse, expected)
+    assert_close(flat(missed), expected @ matrix @ flat(PARAMS))
 
 
 @pytest.mark.parametrize("microbatch_size", [None, pytest.param(7, marks=pytest.mark.slow)])
@@ -80,8 +85,10 @@ def test_with_few_rows_it_projects_the_curvature_and_keeps_the_gradient(microbat
         options = dict(batch=batch, damping=DAMPING, microbatch_size=microbatch_size)
         G = curvature.gauss_newton(*problem, params, **options)
         inverse = Sketch(rows=8).inverse(None, G)
-        pulled = solve_pulled(inverse, expansion_of(G), lambda piece: piece.loss_gradient)
         gradient = jax.grad(lambda p: problem[1](problem[0](p, batch), batch))(params)
+        # Weight decay adds a part that no row of J spans.
+        gradient = jax.tree.map(jnp.add, gradient, params)
+        pulled = solve_gradient(inverse, G, gradient)
         return dense(inverse), pulled, gradient, oracles.dense_gauss_newton(*problem, params, batch)
 
     inverse, pulled, gradient, matrix = jax.device_get(compute(PARAMS))

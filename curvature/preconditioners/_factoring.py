@@ -1,0 +1,38 @@
+"""Forming and factoring a dense Gram matrix that may be singular to rounding."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from curvature._core import trees
+
+
+def with_unit_diagonal(matrix: Array) -> tuple[Array, Array]:
+    """Return the scales S and SAS, in which rounding harms each row in proportion to its size."""
+    diagonal = jnp.abs(jnp.diag(matrix))
+    scales = jax.lax.rsqrt(jnp.where(diagonal > 0, diagonal, 1))
+    return scales, scales[:, None] * matrix * scales[None, :]
+
+
+def symmetric_product(left: Array, right: Array) -> Array:
+    """Return a symmetric left·rightᵀ from its lower blocks, since XLA makes no use of symmetry."""
+    indices = range(min(4, -(-len(left) // 128)))
+    lefts, rights = (jnp.array_split(matrix, len(indices)) for matrix in (left, right))
+    lower = {(i, j): trees.contract(lefts[i], rights[j].T) for i in indices for j in range(i + 1)}
+    return jnp.block([[lower[i, j] if j <= i else lower[j, i].T for j in indices] for i in indices])
+
+
+def cholesky_with_least_jitter(matrix: Array, epsilon: float) -> tuple[Array, Array]:
+    """Factor a matrix whose diagonal is up to 1, and return what had to be added to it as well."""
+
+    def attempt(jitter: Array) -> tuple[Array, Array]:
+        # LAPACK reads by columns, so the transpose of a symmetric matrix saves it a copy.
+        shifted = (matrix + jnp.diag(jnp.full(len(matrix), jitter))).T
+        return jax.lax.linalg.cholesky(shifted, symmetrize_input=False), jitter
+
+    def has_failed(carry: tuple[Array, Array]) -> Array:
+        factor, jitter = carry
+        return ~jnp.isfinite(jnp.trace(factor)) & (jitter < len(matrix))
+
+    first = attempt(jnp.asarray(4 * epsilon, matrix.dtype))
+    return jax.lax.while_loop(has_failed, lambda carry: attempt(16 * carry[1]), first)
