@@ -7,7 +7,6 @@ from curvature._core import trees
 from curvature._core.expansion import ExpandedPart, Expansion
 from curvature._core.problem import Outputs
 from curvature._core.trees import PyTree
-from curvature._operators.operator import Operator
 from curvature.preconditioners._protocol import Inverse
 
 # A vector like the outputs, given part by part. Like a part's loss, it is not yet averaged.
@@ -17,12 +16,18 @@ Outputwise = Callable[[ExpandedPart], Outputs]
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OutputInverse(Inverse):
     solve_pulled: Callable[[Outputwise], PyTree]
-    solve_miss: Callable[[Outputwise, PyTree], PyTree] | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SketchedInverse(Inverse):
+    solve_gradient: Callable[[PyTree], PyTree]
+    solve_miss: Callable[[Outputwise, PyTree], PyTree]
 
 
 def can_bend(inverse: Inverse | None) -> bool:
-    """Return whether one `solve_pulled` is close enough to the true solution to correct a step."""
-    return inverse is not None and (inverse.exact or isinstance(inverse, OutputInverse))
+    """Return whether one `solve_miss` is close enough to the true solution to correct a step."""
+    starts_from_outputs = isinstance(inverse, OutputInverse | SketchedInverse)
+    return inverse is not None and (inverse.exact or starts_from_outputs)
 
 
 def solve_pulled(inverse: Inverse, expansion: Expansion, cotangents: Outputwise) -> PyTree:
@@ -36,18 +41,14 @@ def solve_pulled(inverse: Inverse, expansion: Expansion, cotangents: Outputwise)
     return inverse(expansion.mean(lambda piece: piece.pull(cotangents(piece))))
 
 
-def solve_gradient(inverse: Inverse, operator: Operator, gradient: PyTree) -> PyTree:
-    """Return M⁻¹g in one solve, without Woodbury's loss of digits in the loss's own part of g."""
-    if not isinstance(inverse, OutputInverse):
-        return inverse(gradient)
-    expansion = operator._expansion()
-    rest = trees.subtract(gradient, expansion.value_and_gradient()[1])
-    return trees.add(inverse.solve_pulled(lambda piece: piece.loss_gradient), inverse(rest))
+def solve_gradient(inverse: Inverse, gradient: PyTree) -> PyTree:
+    """Return M⁻¹g for the gradient of the operator's own loss, and of any penalty."""
+    return (inverse.solve_gradient if isinstance(inverse, SketchedInverse) else inverse)(gradient)
 
 
 def solve_miss(inverse: Inverse, expansion: Expansion, change: Outputwise, step: PyTree) -> PyTree:
     """Return M⁻¹JᵀH(change − J·step), for the change of the outputs that the step brought."""
-    if isinstance(inverse, OutputInverse) and inverse.solve_miss:
+    if isinstance(inverse, SketchedInverse):
         return inverse.solve_miss(change, step)
     step = expansion.split.varying(step)
 

@@ -25,7 +25,7 @@ from curvature.preconditioners._factoring import (
     symmetric_product,
     with_unit_diagonal,
 )
-from curvature.preconditioners._from_outputs import OutputInverse, Outputwise
+from curvature.preconditioners._from_outputs import Outputwise, SketchedInverse
 from curvature.preconditioners._protocol import Inverse, Stateless, on_vectors_of
 
 # The rows limit the accuracy, so more parameters must not leave fewer than this.
@@ -76,17 +76,29 @@ class Sketch(Stateless):
 
         def solve(residual: PyTree) -> PyTree:
             scaled = scales * trees.flatten(residual) / raised
-            return trees.unflatten(scales * (scaled - from_rows(sketch.push(scaled))), residual)
+            inside = sketch.pull(from_rows(sketch.push(scaled)))
+            return trees.unflatten(scales * (scaled - inside), residual)
 
-        def solve_sketched(sums: Array) -> PyTree:
-            return trees.unflatten(trees.scale(factor**-0.5, scales * from_outputs(sums)), params)
+        def solve_sketched(sums: Array) -> tuple[PyTree, Array]:
+            """The solution is unsound, and zeroed, if residuals that no step can fit drown it."""
+            weights = from_outputs(sums)
+            solution = sketch.pull(weights)
+            terms = jnp.sqrt(jnp.trace(sketch.kernel)) * trees.norm(weights)
+            is_sound = trees.norm(solution) > trees.epsilon(params) ** 0.75 * terms
+            solution = trees.scale(factor**-0.5, scales * jnp.where(is_sound, solution, 0))
+            return trees.unflatten(solution, params), is_sound
 
-        return OutputInverse(
+        def solve_gradient(gradient: PyTree) -> PyTree:
+            direct, is_sound = solve_sketched(sketch.stand_in(lambda piece: piece.loss_gradient))
+            rest = trees.subtract(gradient, expansion.value_and_gradient()[1])
+            return trees.add(direct, solve(trees.select(is_sound, rest, gradient)))
+
+        return SketchedInverse(
             on_vectors_of(operator, solve),
             # Outside the sketch M⁻¹ is 1 / λ, so further iterations would gain little.
             iterations=1,
-            solve_pulled=lambda cotangents: solve_sketched(sketch.stand_in(cotangents)),
-            solve_miss=lambda change, step: solve_sketched(sketch.miss(change, step)),
+            solve_gradient=solve_gradient,
+            solve_miss=lambda change, step: solve_sketched(sketch.miss(change, step))[0],
         )
 
     def _rows_and_blocks(self, params: PyTree) -> tuple[int, int]:
@@ -136,13 +148,13 @@ class _Sketched:
         return self._scales * trees.flatten(total)
 
     def solver(self, shift: Array) -> Callable[[Array], Array]:
-        """Return y ↦ Bᵀ(BBᵀ + shift)⁻¹y."""
+        """Return y ↦ (BBᵀ + shift)⁻¹y."""
         scales, matrix = with_unit_diagonal(
             self.kernel + jnp.diag(jnp.full_like(self.kernel[0], shift))
         )
         epsilon = trees.epsilon(self._expansion.problem.params)
         factor, _ = cholesky_with_least_jitter(matrix, _JITTER_UNITS * epsilon)
-        return lambda y: self.pull(scales * linalg.cho_solve((factor, True), scales * y))
+        return lambda y: scales * linalg.cho_solve((factor, True), scales * y)
 
     def stand_in(self, cotangents: Outputwise) -> Array:
         """Return SH^-½u, whose `pull` stands for the mean of Jᵀu."""

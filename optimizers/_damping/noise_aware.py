@@ -24,7 +24,8 @@ class NoiseAware:
 
     On a repeated batch λ may fall to rounding level. On changing batches, with the Kronecker
     preconditioner, it holds its share of the step's curvature near 10%, above a floor set by the
-    mean curvature. With other preconditioners it rises while steps do nothing for the next batch.
+    mean curvature. With other preconditioners it rises while steps do nothing for the next batch,
+    and falls as on a repeated batch while they win a good part of the objective there.
     Where the curvature of earlier batches is remembered, it follows ρ as on a repeated batch.
     If the loss stays at zero under a given gradient, λ is held at 1% of the gradient's curvature.
     It reads only ratios, so scaling the loss scales λ and changes no step.

@@ -53,9 +53,11 @@ class Fit(NamedTuple):
     tilt: Array
     box: Box | None
 
-    count = property(lambda self: self.state.count)  # type: ignore[assignment]
+    @property
+    def count(self) -> Array:  # type: ignore[override]
+        return self.state.count
 
-    def __getattr__(self, name: str) -> Any:  # type: ignore[misc]
+    def __getattr__(self, name: str) -> Any:
         """A wrapper may read the state's fields."""
         return getattr(self.state, name)
 
@@ -66,7 +68,12 @@ class Slope(NamedTuple):
     state: HessianFreeState
     gradient: PyTree
 
-    count, __getattr__ = Fit.count, Fit.__getattr__  # type: ignore[assignment,misc]
+    @property
+    def count(self) -> Array:  # type: ignore[override]
+        return self.state.count
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.state, name)
 
 
 def begin(state: HessianFreeState, box: Box | None) -> Fit:

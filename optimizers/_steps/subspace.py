@@ -72,9 +72,7 @@ class Subspace:
 
 
 def _iterate_once(model: LocalModel, memory: PyTree, momentum: float | None) -> Proposal:
-    uphill = model.gradient
-    if model.inverse:
-        uphill = solve_gradient(model.inverse, model.operator, model.gradient)
+    uphill = solve_gradient(model.inverse, model.gradient) if model.inverse else model.gradient
     proposal = proposal_in_plane(best_in_plane(model, [uphill, memory], momentum), [uphill, memory])
     alignment = trees.dot(model.gradient, uphill)
     # With one iteration, λ shapes the step through the preconditioner.

@@ -88,7 +88,7 @@ def test_with_few_rows_it_projects_the_curvature_and_keeps_the_gradient(microbat
         gradient = jax.grad(lambda p: problem[1](problem[0](p, batch), batch))(params)
         # Weight decay adds a part that no row of J spans.
         gradient = jax.tree.map(jnp.add, gradient, params)
-        pulled = solve_gradient(inverse, G, gradient)
+        pulled = solve_gradient(inverse, gradient)
         return dense(inverse), pulled, gradient, oracles.dense_gauss_newton(*problem, params, batch)
 
     inverse, pulled, gradient, matrix = jax.device_get(compute(PARAMS))
