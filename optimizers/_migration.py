@@ -50,7 +50,7 @@ def _in_todays_format(stored: Any, like: HessianFreeState) -> Any:
     )
     memory = {name: _child(last, name) for name in like.last_step._fields}
     fields = {name: _child(stored, name) for name in like._fields}
-    fresh = {"descent": like.last_step.descent, "past": like.last_step.past}
+    fresh = {name: getattr(like.last_step, name) for name in ("wins", "descent", "past")}
     return fields | {"last_step": memory | fresh | {"regime": regime}}
 
 

@@ -40,6 +40,7 @@ class Memory(NamedTuple):
         rate: The fraction of the proposed step that was taken.
         predicted_decrease: What the quadratic model promised for the whole proposed step.
         was_exact: Whether the preconditioner was the damped matrix itself.
+        wins: How many steps in a row have clearly helped the next batch.
         regime: The evidence on whether the batch changes.
         descent: The state of Kronecker descent, or None if the preconditioner rules it out.
         past: The curvature of earlier batches, or None if there is no room for it.
@@ -49,6 +50,7 @@ class Memory(NamedTuple):
     rate: Array
     predicted_decrease: Array
     was_exact: Array
+    wins: Array
     regime: Regime
     descent: PyTree
     past: PyTree

@@ -12,10 +12,10 @@ os.environ["XLA_FLAGS"] = " ".join(
         "--xla_backend_optimization_level=0",
         "--xla_llvm_disable_expensive_passes=true",
         "--xla_cpu_parallel_codegen_split_count=1",
-        # Later versions abort on the first flag, which gains more than the second.
+        # Later versions abort on this flag. Their FAST_COMPILE preset gave wrong numbers in 0.12.1.
         "--xla_cpu_use_fusion_emitters=false"
         if importlib.metadata.version("jaxlib").startswith("0.10.")
-        else "--xla_cpu_opt_preset=FAST_COMPILE",
+        else "",
     ]
 )
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")

@@ -13,7 +13,8 @@ _NEGLIGIBLE_PROGRESS = 1e-5
 _NOISY_SHARE = 0.1
 _TRANSFER_MARGIN = 0.1
 _GAIN = 0.3
-_CLEAR_PROMISE = 0.03
+# At the noise floor a quarter of all steps win by chance, but mostly after one that lost.
+_WINS_BEYOND_CHANCE = 3
 # Where the estimated curvature is too small, the share stays high however far λ falls.
 _FLOOR_OVER_MEAN = 0.001
 
@@ -75,8 +76,7 @@ def _against_noise(review: Review) -> Array:
         factor = jnp.fmax(by_share, jnp.minimum(_FLOOR_OVER_MEAN / review._damping_over_mean, 10))
     else:
         factor = jnp.where(review._has_transfer & jnp.isfinite(surplus), by_transfer, by_share)
-        # Noise is not yet the limit while steps win a good part of the objective on unseen batches.
-        outruns_noise = (review.transfer_ratio > 1 / 2) & (review._last_promise > _CLEAR_PROMISE)
-        factor = jnp.where(outruns_noise & (review.reduction_ratio > 3 / 4), 1 / 4, factor)
+        outruns_noise = (review._wins >= _WINS_BEYOND_CHANCE) & (review.reduction_ratio > 3 / 4)
+        factor = jnp.where(outruns_noise, 1 / 4, factor)
     has_failed = ~(review.reduction_ratio > 0) | (review.search_fraction < 1)
     return jnp.where(has_failed, 2, factor)

@@ -3,6 +3,7 @@
 import dataclasses
 
 import jax.numpy as jnp
+import optax
 from jax import Array
 
 from curvature.extend import trees
@@ -10,6 +11,9 @@ from optimizers._model import LocalModel
 from optimizers._search.protocol import SearchResult
 from optimizers._state import Memory
 from optimizers._steps.protocol import Proposal
+
+# As a fraction of the objective.
+_CLEAR_PROMISE = 0.03
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -36,8 +40,8 @@ class Review:
     transfer_ratio: Array
     _last_rate: Array | float = 1.0
     _has_transfer: bool = True
-    # The decrease that the last step promised, as a fraction of the objective.
-    _last_promise: Array | float = 0.0
+    # How many steps in a row have won half of a clear promise on the batch after their own.
+    _wins: Array | int = 0
     # The decrease on the step's own batch, as a fraction of the objective. A rough solve can gain
     # little for other reasons than λ, and reports 1.
     _progress: Array | float = 1.0
@@ -64,15 +68,17 @@ def review_step(
     # The trial does not depend on the learning rate.
     reached = jnp.where(search.fraction < 1, search.value, search.trial_value)
     slope = -trees.dot(model.gradient, proposal.step)
+    transfer = transfer_ratio(model, proposal, last)
+    is_clear = last.rate * last.predicted_decrease > _CLEAR_PROMISE * jnp.abs(model.value)
     return Review(
         reduction_ratio=jnp.where(is_stranded, 1, _reduction_ratio(model, proposal, search)),
         search_fraction=jnp.where(is_stranded, 1, search.fraction),
         # Without a step, or along negative curvature, λ is all that holds the step.
         damping_share=jnp.where(share >= 0, jnp.minimum(share, 1), 1),
         batch_changes=batch_changes,
-        transfer_ratio=transfer_ratio(model, proposal, last),
+        transfer_ratio=transfer,
         _last_rate=last.rate,
-        _last_promise=last.rate * last.predicted_decrease / jnp.abs(model.value),
+        _wins=jnp.where(is_clear & (transfer > 1 / 2), optax.safe_increment(last.wins), 0),
         _recalls=model._earlier is not None,
         _has_transfer=proposal._memory_curvature is not None,
         _progress=jnp.abs(1 - reached / model.value) if model._is_exact else 1.0,
