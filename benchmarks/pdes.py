@@ -25,7 +25,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--width", type=int, default=hard_pdes.WIDTH)
     parser.add_argument("--layers", type=int, default=hard_pdes.LAYERS)
     parser.add_argument("--points", type=int, default=hard_pdes.POINTS)
-    parser.add_argument("--candidates", type=int, default=hard_pdes.CANDIDATES, help="1 is uniform")
+    parser.add_argument("--plain", action="store_true", help="uniform points, and a usual start")
     parser.add_argument("--float32", action="store_true")
     parser.add_argument("--seconds", type=float, default=120)
     parser.add_argument("--target", type=float, default=0, help="stops the run at this error")
@@ -43,7 +43,7 @@ def _record(row: list[str]) -> None:
 def main() -> None:
     args = _arguments()
     equation, hidden = hard_pdes.EQUATIONS[args.equation], [args.width] * args.layers
-    task = hard_pdes.build(equation, hidden, args.points, args.candidates, not args.float32)
+    task = hard_pdes.build(equation, hidden, args.points, args.plain, not args.float32)
     is_listed = args.contestant in settings.lineup(args.equation)
     chosen = settings.best(args.equation, args.contestant) if is_listed else {}
     runner = Runner(task, args.contestant)

@@ -27,7 +27,7 @@ from curvature._operators.operator import Operator
 from curvature._operators.root import RootOperator
 from curvature.preconditioners import Automatic, Preconditioner
 from curvature.preconditioners._exact import FactoredInverse, with_dense_products
-from curvature.preconditioners._from_outputs import can_bend, solve_gradient, solve_miss
+from curvature.preconditioners._from_outputs import can_bend, mend_bend, solve_gradient
 
 __all__ = [
     "AxisName",
@@ -54,10 +54,10 @@ __all__ = [
     "images_of_basis",
     "is_flat",
     "linearize",
+    "mend_bend",
     "sharding",
     "shifted_by_leaf",
     "solve_gradient",
-    "solve_miss",
     "trees",
     "validation",
     "with_arrays_exposed",

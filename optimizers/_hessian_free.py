@@ -38,7 +38,7 @@ def hessian_free(
     preconditioner: Preconditioner | None = Automatic(),
     stopping_rule: StoppingRule | None = None,
     step_rule: StepRule | None = Subspace(),
-    line_search: LineSearch | None = Armijo(),
+    line_search: LineSearch | None = Armijo(corrections=40),
     damping_rule: AnyDampingRule = NoiseAware(),
     reduction: Reduction = "mean",
     microbatch_size: int | None = None,

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.flatten_util import ravel_pytree
 
-from benchmarks.tasks import reference_solutions
+from benchmarks.tasks import collocation, reference_solutions
 from benchmarks.tasks.layers import Layer, init_mlp
 from benchmarks.tasks.pde import loss_fn, network
 from benchmarks.tasks.task import Task
@@ -18,8 +19,10 @@ Field = Callable[[Array, Array], Array]  # (t, x) -> a scalar; t is a second len
 Residual = Callable[[Field, Array, Array], Array]
 
 # The recipe, which is the same for all equations and contestants.
-WIDTH, LAYERS, POINTS, CANDIDATES = 16, 4, 3000, 4
-_POINTS_PER_SIDE = 125
+WIDTH, LAYERS, POINTS = 20, 4, 2500
+_POINTS_ON_SIDES = 500
+# Features that start out sharper than usual, and spread over the rectangle, fit sooner.
+_FIRST_KERNEL, _FIRST_BIAS = 3.0, 1.5
 # Where a term holds: sides of the rectangle, each an axis and an end of it. No side means inside.
 _START, _END, _LEFT, _RIGHT = (0, 0), (0, 1), (1, 0), (1, 1)
 
@@ -156,13 +159,15 @@ def build(
     equation: Equation,
     hidden: Sequence[int] = LAYERS * (WIDTH,),
     points: int = POINTS,
-    candidates: int = CANDIDATES,
+    is_plain: bool = False,
     float64: bool = True,
 ) -> Task:
     """Return the task of a tanh network whose inputs are scaled to [−1, 1].
 
-    Each step chooses its `points` inside from `candidates` times as many uniform ones, with a
-    density that is half uniform and half the size of the residual.
+    Each step draws `points` inside, with a density that is a third each uniform, the size of the
+    residual, and that of its response to a random change of the parameters. A point is a row of
+    t, x and a weight that undoes the density. If the task `is_plain`, the points are uniform and
+    independent, and the network starts as any other does.
     """
     jax.config.update("jax_enable_x64", float64)
     low, high = np.transpose([equation.span, equation.walls]).astype(float)
@@ -174,28 +179,45 @@ def build(
         inputs = [t, jnp.cos(np.pi * x), jnp.sin(np.pi * x)] if equation.is_wrapped else [t, x]
         return network(params, jnp.stack(inputs))
 
-    def residuals(term: Term, params: list[Layer], points: Array) -> Array:
-        return jax.vmap(partial(term.residual, partial(field, params)))(*points.T)
+    def init(seed: int) -> list[Layer]:
+        first, *rest = init_mlp((3 if equation.is_wrapped else 2, *hidden, 1), seed)
+        if not is_plain:
+            biases = jnp.asarray(np.random.default_rng([seed, 1]).normal(size=hidden[0]))
+            first = {"kernel": _FIRST_KERNEL * first["kernel"], "bias": _FIRST_BIAS * biases}
+        return [first, *rest]
 
-    def uniform(key: Array, points: int) -> dict[str, Array]:
-        counts = [len(term.sides) * _POINTS_PER_SIDE or points for term in equation.terms.values()]
-        groups = jnp.split(jax.random.uniform(key, (sum(counts), 2)), np.cumsum(counts)[:-1])
-        batch = {}
-        for (name, term), unit in zip(equation.terms.items(), groups, strict=True):
-            for index, (axis, end) in enumerate(term.sides):
-                unit = unit.at[index :: len(term.sides), axis].set(end)
-            batch[name] = low + (high - low) * unit
-        return batch
+    def residuals(term: Term, params: list[Layer], points: Array) -> Array:
+        t, x, weights = points.T
+        return weights * jax.vmap(partial(term.residual, partial(field, params)))(t, x)
+
+    def placed(unit: Array, density: Array | float = 1.0) -> Array:
+        return jnp.c_[low + (high - low) * unit, jnp.broadcast_to(density**-0.5, len(unit))]
+
+    def on_side(key: Array, axis: int, end: int) -> Array:
+        count = _POINTS_ON_SIDES // sum(len(term.sides) for term in equation.terms.values())
+        along = jax.random.uniform(key, [count]) if is_plain else collocation.along_side(key, count)
+        return placed(jnp.insert(along[:, None], axis, end, axis=1))
+
+    def inside(key: Array, params: list[Layer]) -> Array:
+        if is_plain:
+            return placed(jax.random.uniform(key, (points, 2)))
+        keys, (flat, unravel) = jax.random.split(key, 3), ravel_pytree(params)
+        cells = placed(collocation.one_in_each_cell(keys[0]))
+        sizes = jax.jvp(
+            lambda flat: residuals(equation.terms["interior"], unravel(flat), cells),
+            (flat,),
+            (jax.random.rademacher(keys[1], flat.shape, flat.dtype),),
+        )
+        return placed(*collocation.inside(keys[2], points, collocation.density_of(*sizes)))
 
     def draw(key: Array, params: list[Layer]) -> dict[str, Array]:
-        keys = jax.random.split(key)
-        batch = uniform(keys[0], candidates * points)
-        if candidates == 1:
-            return batch
-        sizes = jnp.abs(residuals(equation.terms["interior"], params, batch["interior"]))
-        density = sizes + sizes.mean()
-        chosen = jax.random.choice(keys[1], batch["interior"], (points,), False, density)
-        return batch | {"interior": chosen}
+        keys = iter(jax.random.split(key, 8))
+        return {
+            name: jnp.concatenate(
+                [on_side(next(keys), *side) for side in term.sides] or [inside(next(keys), params)]
+            )
+            for name, term in equation.terms.items()
+        }
 
     def forward_fn(params: list[Layer], batch: dict[str, Array]) -> dict[str, Array]:
         return {name: residuals(term, params, batch[name]) for name, term in equation.terms.items()}
@@ -208,11 +230,11 @@ def build(
     return Task(
         seconds=120,
         slice_seconds=5,
-        init=partial(init_mlp, (3 if equation.is_wrapped else 2, *hidden, 1)),
+        init=init,
         forward_fn=forward_fn,
         loss_fn=loss_fn,
         loss_kind="squares",
         scores=lambda params: {"error": float(relative_error(params))},
-        data=uniform(jax.random.key(0), points),
+        data=jax.jit(draw)(jax.random.key(0), init(0)),
         draw=draw,
     )

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -28,16 +27,15 @@ from curvature.preconditioners._factoring import (
 from curvature.preconditioners._from_outputs import OutputInverse, Outputwise
 from curvature.preconditioners._jacobian import jacobian_of, weigh
 from curvature.preconditioners._protocol import Inverse, Stateless, on_vectors_of, shifts_of
+from curvature.preconditioners._whitening import OfRows, Rows, factor_rows, gram
 
 # With this few parameters, a product for each is cheaper than compiling a Jacobian.
 FEW_PARAMETERS = 32
 MAX_JACOBIAN_ENTRIES = MAX_DENSE_SIZE**2
 # The first iteration solves the system, and the others remove the factorization's rounding.
 _ITERATIONS = 3
-# After a solve, the default line search holds this many vectors to bend its path.
+# After a solve, the default line search holds at most this many vectors to bend its path.
 BENDING_VECTORS = 34
-# A pivot within this factor of the jitter is mostly rounding.
-_TRUSTED_PIVOT = 16
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -78,37 +76,34 @@ class ParameterSpace(Stateless):
 
     If p > 32 and M is singular to rounding, a second factorization against J itself wins back the
     digits, so that they are lost as κ(J) and not as κ(J)². That takes twice the work again, and
-    mp + 2p² more numbers.
+    mp + 2p² more numbers. From 384 parameters on, and without micro-batches, shrinking J's 96
+    strongest directions beforehand mostly spares it, for about 400mp operations.
     """
 
     def inverse(self, state: None, operator: Operator) -> Inverse:
         params = operator._expansion().problem.params
         _refuse_if_large("ParameterSpace", trees.size(params), "parameters", trees.size(params))
         factors, terms = zip(*operator._summands(), strict=True)
-        grams, shifts = list(map(_gram_of, terms)), _flat_shift(operator)
+        shifts, rows = _flat_shift(operator), list(map(_rows_of, terms))
 
-        def gram(basis: Array | None) -> Array:
-            return functools.reduce(jnp.add, map(trees.scale, factors, (g(basis) for g in grams)))
+        def total(fn: OfRows) -> Array:
+            return functools.reduce(jnp.add, map(trees.scale, factors, (r(fn) for r in rows if r)))
 
-        scales, balanced = with_unit_diagonal(gram(None) + jnp.diag(shifts))
-        if _has_negative((factors, operator.shift)):
+        is_signed = _has_negative((factors, operator.shift))
+        if all(rows) and not is_signed:
+            expansions = (term._expansion() for term in terms if term._has_model)
+            is_held = not any(expansion.split.microbatch_size for expansion in expansions)
+            solve, root = factor_rows(total, shifts, is_held)
+            return FactoredInverse(**vars(_inverse(operator, solve)), root=root)
+
+        grams = (r(gram) if r else _gram_by_products(t) for r, t in zip(rows, terms, strict=True))
+        matrix = sum(map(trees.scale, factors, grams), jnp.diag(shifts))
+        scales, balanced = with_unit_diagonal(matrix)
+        if is_signed:
             # The caller may mean an indefinite matrix, which jitter would turn into another.
             lu = linalg.lu_factor(balanced)
             return _inverse(operator, lambda r: scales * linalg.lu_solve(lu, scales * r))
-        epsilon = trees.epsilon(params)
-        factor, jitter = cholesky_with_least_jitter(balanced, epsilon)
-
-        def factor_again() -> Array:
-            # In the basis that the first factor whitens, the small eigenvalues are large enough to
-            # survive the squaring of J. This is shifted Cholesky QR (Fukaya et al., 2020).
-            basis = linalg.solve_triangular(factor, jnp.diag(scales), lower=True)
-            whitened = gram(basis) + symmetric_product(basis * shifts[None, :], basis)
-            return trees.contract(factor, cholesky_with_least_jitter(whitened, epsilon)[0])
-
-        root = factor
-        if all(isinstance(term, RootOperator) or _has_jacobian(term) for term in terms):
-            has_lost_digits = jnp.min(jnp.diag(factor)) ** 2 < _TRUSTED_PIVOT * jitter
-            root = jax.lax.cond(has_lost_digits, factor_again, lambda: factor)
+        root, _ = cholesky_with_least_jitter(balanced, trees.epsilon(params))
         inverse = _inverse(operator, lambda r: scales * linalg.cho_solve((root, True), scales * r))
         return FactoredInverse(**vars(inverse), root=root / scales[:, None])
 
@@ -117,42 +112,42 @@ def _has_jacobian(term: Operator) -> bool:
     return term._has_model and trees.size(trees.to_real(term.like)) > FEW_PARAMETERS
 
 
-def _gram_of(term: Operator) -> Callable[[Array | None], Array]:
-    """Return T ↦ TATᵀ, where A is the matrix without its shift, or else its Gauss-Newton part.
-
-    None stands for the identity, and is all that a term without a Jacobian takes.
-    """
-    if isinstance(term, RootOperator):
-        return functools.partial(_gram_of_root, term)
+def _gram_by_products(term: Operator) -> Array:
+    """Return the matrix without its shift, or its Gauss-Newton part if it has a model."""
     if not term._has_model:
-        return lambda _: Operator(term._unshifted_product, like=term.like).to_dense()
+        return Operator(term._unshifted_product, like=term.like).to_dense()
     expansion = term._expansion()
-    split, params = expansion.split, expansion.problem.params
+    return Operator(expansion.product, like=expansion.problem.params).to_dense()
+
+
+def _rows_of(term: Operator) -> Rows | None:
+    if isinstance(term, RootOperator):
+
+        def of_root(fn: OfRows) -> Array:
+            def value() -> Array:
+                return fn(term.root.T, lambda columns: term.weight * columns, lambda tree: tree)
+
+            return jax.lax.cond(
+                term.weight > 0, value, lambda: jnp.zeros_like(jax.eval_shape(value))
+            )
+
+        return of_root
     if not _has_jacobian(term):
-        return lambda _: Operator(expansion.product, like=params).to_dense()
+        return None
+    expansion = term._expansion()
+    split, size = expansion.split, trees.size(expansion.problem.params)
 
     def checked_jacobian(piece: ExpandedPart) -> Array:
-        size = trees.size(params)
         _refuse_if_large("ParameterSpace", size, "parameters", trees.size(piece.outputs))
         return jacobian_of(expansion, piece)
 
     held = None if split.microbatch_size else checked_jacobian(expansion.expand(split.whole()))
 
-    def gram_of_part(basis: Array | None, piece: ExpandedPart) -> Array:
+    def of_part(fn: OfRows, piece: ExpandedPart) -> Array:
         jacobian = checked_jacobian(piece) if held is None else held
-        if basis is not None:
-            jacobian = trees.contract(jacobian, split.varying(basis), (1, 1))
-        return symmetric_product(jacobian.T, weigh(expansion, piece, jacobian).T)
+        return fn(jacobian, functools.partial(weigh, expansion, piece), split.varying)
 
-    return lambda basis: expansion.sum(functools.partial(gram_of_part, basis))
-
-
-def _gram_of_root(term: RootOperator, basis: Array | None) -> Array:
-    def gram() -> Array:
-        root = term.root if basis is None else trees.contract(basis, term.root)
-        return term.weight * symmetric_product(root, root)
-
-    return jax.lax.cond(term.weight > 0, gram, lambda: jnp.zeros_like(term.root))
+    return lambda fn: expansion.sum(functools.partial(of_part, fn))
 
 
 @dataclasses.dataclass(frozen=True)

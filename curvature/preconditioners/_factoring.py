@@ -1,5 +1,7 @@
 """Forming and factoring a dense Gram matrix that may be singular to rounding."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -15,10 +17,19 @@ def with_unit_diagonal(matrix: Array) -> tuple[Array, Array]:
 
 
 def symmetric_product(left: Array, right: Array) -> Array:
-    """Return a symmetric left·rightᵀ from its lower blocks, since XLA makes no use of symmetry."""
-    indices = range(min(4, -(-len(left) // 128)))
-    lefts, rights = (jnp.array_split(matrix, len(indices)) for matrix in (left, right))
-    lower = {(i, j): trees.contract(lefts[i], rights[j].T) for i in indices for j in range(i + 1)}
+    """Return a symmetric left·rightᵀ."""
+    return from_lower_blocks(len(left), lambda some: (left[some], right[some].T))
+
+
+def from_lower_blocks(size: int, factors: Callable[[slice], tuple[Array, Array]]) -> Array:
+    """Return a symmetric AB, given some rows of A and those columns of B at a time.
+
+    XLA makes no use of symmetry.
+    """
+    indices = range(min(4, -(-size // 128)))
+    ends = [index * size // len(indices) for index in indices] + [size]
+    lefts, rights = zip(*(factors(slice(ends[i], ends[i + 1])) for i in indices), strict=True)
+    lower = {(i, j): trees.contract(lefts[i], rights[j]) for i in indices for j in range(i + 1)}
     return jnp.block([[lower[i, j] if j <= i else lower[j, i].T for j in indices] for i in indices])
 
 

@@ -2,11 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 
 from curvature._core import trees
-from curvature._core.expansion import ExpandedPart, Expansion
+from curvature._core.expansion import ExpandedPart
 from curvature._core.problem import Outputs
 from curvature._core.trees import PyTree
+from curvature._operators.operator import Operator
 from curvature.preconditioners._protocol import Inverse
 
 # A vector like the outputs, given part by part. Like a part's loss, it is not yet averaged.
@@ -15,6 +17,8 @@ Outputwise = Callable[[ExpandedPart], Outputs]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OutputInverse(Inverse):
+    # u ↦ M⁻¹Jᵀu. Woodbury's identity on the vector Jᵀu would lose as many digits as ‖G‖/λ has. CG
+    # can win them back, but a single solve cannot.
     solve_pulled: Callable[[Outputwise], PyTree]
 
 
@@ -25,20 +29,9 @@ class SketchedInverse(Inverse):
 
 
 def can_bend(inverse: Inverse | None) -> bool:
-    """Return whether one `solve_miss` is close enough to the true solution to correct a step."""
+    """Return whether one solve is close enough to the true solution to correct a step."""
     starts_from_outputs = isinstance(inverse, OutputInverse | SketchedInverse)
     return inverse is not None and (inverse.exact or starts_from_outputs)
-
-
-def solve_pulled(inverse: Inverse, expansion: Expansion, cotangents: Outputwise) -> PyTree:
-    """Return M⁻¹Jᵀu, for the inverse of an operator on real parameters.
-
-    Woodbury's identity on the vector Jᵀu would lose as many digits as ‖G‖/λ has. CG can win them
-    back, but a single solve cannot, so `OutputSpace` starts from u.
-    """
-    if isinstance(inverse, OutputInverse):
-        return inverse.solve_pulled(cotangents)
-    return inverse(expansion.mean(lambda piece: piece.pull(cotangents(piece))))
 
 
 def solve_gradient(inverse: Inverse, gradient: PyTree) -> PyTree:
@@ -46,13 +39,26 @@ def solve_gradient(inverse: Inverse, gradient: PyTree) -> PyTree:
     return (inverse.solve_gradient if isinstance(inverse, SketchedInverse) else inverse)(gradient)
 
 
-def solve_miss(inverse: Inverse, expansion: Expansion, change: Outputwise, step: PyTree) -> PyTree:
-    """Return M⁻¹JᵀH(change − J·step), for the change of the outputs that the step brought."""
+def mend_bend(
+    inverse: Inverse, operator: Operator, change: Outputwise, step: PyTree, bend: PyTree
+) -> PyTree:
+    """Return −M⁻¹(JᵀH(change − J·step) + λ·bend), given how step + bend changed the outputs.
+
+    That is what the bend lacks, to first order, for the outputs to move by J·step.
+    """
+    expansion, bent = operator._expansion(), trees.add(step, bend)
+
+    def miss(linear: PyTree, piece: ExpandedPart) -> Outputs:
+        expected = piece.push(expansion.split.varying(linear))
+        return piece.loss_hessian(trees.subtract(change(piece), expected))
+
     if isinstance(inverse, SketchedInverse):
-        return inverse.solve_miss(change, step)
-    step = expansion.split.varying(step)
-
-    def miss(piece: ExpandedPart) -> Outputs:
-        return piece.loss_hessian(trees.subtract(change(piece), piece.push(step)))
-
-    return solve_pulled(inverse, expansion, miss)
+        excess = trees.add(bend, inverse.solve_miss(change, bent))
+    elif isinstance(inverse, OutputInverse):
+        excess = trees.add(bend, inverse.solve_pulled(partial(miss, bent)))
+    else:
+        # Jᵀu carries a rounding error in proportion to u, which the solve divides by λ. Only this
+        # u vanishes as the bend settles, so only it lets λ fall below the rounding of JᵀHJ.
+        pulled = expansion.mean(lambda piece: piece.pull(miss(step, piece)))
+        excess = inverse(trees.add(pulled, operator._times_shift(bend)))
+    return trees.scale(-1, excess)

@@ -53,6 +53,8 @@ class Review:
     _gradient_share: Array | float = 1.0
     # Whether the curvature of earlier batches holds back the noise, so that λ need not.
     _recalls: bool = False
+    # The part of its rounds that the line search took to bend the step.
+    _effort: Array | float = 0.0
 
 
 def review_step(
@@ -79,6 +81,7 @@ def review_step(
         transfer_ratio=transfer,
         _last_rate=last.rate,
         _wins=jnp.where(is_clear & (transfer > 1 / 2), optax.safe_increment(last.wins), 0),
+        _effort=search._effort,
         _recalls=model._earlier is not None,
         _has_transfer=proposal._memory_curvature is not None,
         _progress=jnp.abs(1 - reached / model.value) if model._is_exact else 1.0,

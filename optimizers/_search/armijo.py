@@ -6,9 +6,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from curvature.extend import PyTree, can_bend, trees, validation
+from curvature.extend import can_bend, trees, validation
 from optimizers._model import LocalModel
-from optimizers._search.bend import find_bend
+from optimizers._search.bend import Bend, find_bend
 from optimizers._search.protocol import SearchResult
 from optimizers._steps.protocol import Proposal
 
@@ -17,8 +17,9 @@ class _Trials(NamedTuple):
     failures: Array
     fraction: Array
     accepted: Array
-    value: Array
+    bend: Bend
     trial_value: Array
+    trial_effort: Array
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -29,20 +30,20 @@ class Armijo:
     bent so that the outputs move as the linear model said. That is the geodesic acceleration
     of Transtrum and Sethna (2012), by finite differences, repeated with Anderson acceleration until
     the objective settles. It allows far longer steps along curved valleys. A round costs about two
-    gradients and reuses the step's factorization. However few rounds run, the bend holds
-    2·(corrections + 1) vectors like the parameters.
+    gradients and reuses the step's factorization. A shorter try is bent anew, from where the
+    last one ended. The bend holds about 16 vectors like the parameters.
 
     Attributes:
         sufficient_decrease: The fraction of the slope that a step must realize.
         shrink: The factor between tries.
         max_tries: After this many, the step is refused.
-        corrections: The most rounds of bending; 0 searches along a straight line.
+        corrections: The most rounds of bending in a try; 0 searches along a straight line.
     """
 
     sufficient_decrease: float = 0.01
     shrink: float = 0.5
     max_tries: int = 30
-    corrections: int = 16
+    corrections: int = 40
 
     def __post_init__(self) -> None:
         validation.checked_count("max_tries", self.max_tries)
@@ -55,13 +56,17 @@ class Armijo:
         slope = jnp.minimum(trees.dot(model.gradient, proposal.step), 0)
         # Only the damping needs the whole step tried, which costs a forward pass.
         trial_rate = jnp.where(proposal._is_damped, 1, learning_rate)
-        bend = None
-        if self.corrections and can_bend(model.inverse):
-            bend = find_bend(model, proposal, self.corrections)
+        bends = self.corrections > 0 and can_bend(model.inverse)
 
-        def path(rate: Array) -> PyTree:
-            straight = trees.scale(rate, proposal.step)
-            return straight if bend is None else trees.add_scaled(straight, rate**2, bend)
+        def arrive(rate: Array, last: Bend) -> Bend:
+            """The corrections here are per squared rate."""
+            if not bends:
+                return last._replace(value=model.value_at(trees.scale(rate, proposal.step)))
+            # A bend that was not found for a long step often can be for a shorter one.
+            guess = trees.scale(rate**2, last.correction)
+            bend = find_bend(model, proposal, rate, guess, self.corrections)
+            per_square = jnp.where(rate**2 > 0, rate**-2, 0)
+            return bend._replace(correction=trees.scale(per_square, bend.correction))
 
         # The first round is the trial, which counts as a try only if it is at the learning rate.
         # One loop for both keeps a second copy of the model out of the compiled step.
@@ -70,14 +75,16 @@ class Armijo:
             failures = jnp.maximum(trials.failures, 0)
             fraction = self.shrink ** failures.astype(slope.dtype)
             rate = jnp.where(is_trial, trial_rate, learning_rate * fraction)
-            value = model.value_at(path(rate))
+            bend = arrive(rate, trials.bend)
+            value = bend.value
             is_try = ~is_trial | (trial_rate == learning_rate)
             return _Trials(
                 failures=failures + is_try.astype(jnp.int32),
                 fraction=fraction,
                 accepted=is_try & jnp.isfinite(value) & (value <= ceiling + rate * required_slope),
-                value=value,
+                bend=bend,
                 trial_value=jnp.where(is_trial, value, trials.trial_value),
+                trial_effort=jnp.where(is_trial, bend.effort, trials.trial_effort),
             )
 
         def goes_on(trials: _Trials) -> Array:
@@ -85,13 +92,18 @@ class Armijo:
             return is_usable & ~trials.accepted & (trials.failures < self.max_tries)
 
         ceiling, required_slope = model.value + model._rounding, self.sufficient_decrease * slope
-        start = _Trials(jnp.int32(-1), learning_rate, jnp.array(False), model.value, model.value)
+        idle = jnp.zeros_like(learning_rate)
+        none = Bend(trees.zeros_like(proposal.step) if bends else None, model.value, idle)
+        start = _Trials(jnp.int32(-1), learning_rate, jnp.array(False), none, model.value, idle)
         end = lax.while_loop(goes_on, attempt, start)
         fraction = jnp.where(end.accepted, end.fraction, 0)
+        rate = learning_rate * fraction
+        step = trees.scale(rate, proposal.step)
         return SearchResult(
-            step=path(learning_rate * fraction),
+            step=trees.add_scaled(step, rate**2, end.bend.correction) if bends else step,
             fraction=fraction,
-            value=end.value,
+            value=end.bend.value,
             trial_rate=trial_rate,
             trial_value=end.trial_value,
+            _effort=end.trial_effort,
         )

@@ -13,7 +13,7 @@ from curvature.extend import (
     Outputs,
     PyTree,
     expansion_of,
-    solve_miss,
+    mend_bend,
     trees,
 )
 from optimizers._model import LocalModel, masked
@@ -23,7 +23,15 @@ from optimizers._steps.protocol import Proposal
 # Bending ends once a round changes the objective by less than this part of what is at stake.
 _NEGLIGIBLE_GAIN = 0.01
 # The way to the best bend often leads through worse ones. This many in a row are tolerated.
-_MAX_SETBACKS = 2
+_MAX_SETBACKS = 4
+
+
+class Bend(NamedTuple):
+    """A correction, the objective after it, and the part of the allowed rounds that it took."""
+
+    correction: PyTree
+    value: Array
+    effort: Array
 
 
 class _Bending(NamedTuple):
@@ -36,20 +44,25 @@ class _Bending(NamedTuple):
     goes_on: Array
 
 
-def find_bend(model: LocalModel, proposal: Proposal, max_rounds: int) -> PyTree:
-    """Return the correction after which the outputs have moved by J·step, as nearly as can be.
+def find_bend(
+    model: LocalModel, proposal: Proposal, rate: Array, guess: PyTree, max_rounds: int
+) -> Bend:
+    """Return the correction after which the outputs have moved by J·step.
 
-    It is the fixed point of c ↦ −M⁻¹JᵀH(f(θ + step + c) − f(θ) − J·(step + c)).
+    The step is `rate` times the proposed one, and the correction is as near as can be found to the
+    root of c ↦ JᵀH(f(θ + step + c) − f(θ) − J·step) + λc.
     """
-    step, inverse, expansion = proposal.step, model.inverse, expansion_of(model.operator)
+    step, inverse = trees.scale(rate, proposal.step), model.inverse
     assert inverse is not None
-    promised = jnp.abs(model._predicted_decrease(step, proposal.curvature))
+    expansion = expansion_of(model.operator)
+    promised = jnp.abs(model._predicted_decrease(proposal.step, proposal.curvature, rate))
     flat_step = trees.flatten(step)
     # A larger correction is no longer a higher-order term, and cannot be trusted.
-    limit = trees.norm(flat_step) / 2
+    limit = trees.norm(flat_step)
 
     def correct(last: _Bending) -> _Bending:
-        bent = trees.unflatten(flat_step + last.candidate, step)
+        bend = trees.unflatten(last.candidate, step)
+        bent = trees.add(step, bend)
         value = model.value_at(bent)
         improves = (value < last.best_value) | (last.rounds == 0)
         best, best_value = trees.select(
@@ -60,21 +73,22 @@ def find_bend(model: LocalModel, proposal: Proposal, max_rounds: int) -> PyTree:
         negligible = _NEGLIGIBLE_GAIN * jnp.minimum(promised, jnp.abs(value)) + model._rounding
         has_settled = (last.rounds > 0) & (jnp.abs(value - last.best_value) <= negligible)
 
-        missed = solve_miss(inverse, expansion, partial(_change, expansion, bent), bent)
+        lack = mend_bend(inverse, model.operator, partial(_change, expansion, bent), step, bend)
         if proposal._is_free is not None:
-            missed = masked(proposal._is_free, missed)
+            lack = masked(proposal._is_free, lack)
         # The earlier batches in M would miss as this one does.
-        image = -model._batches * trees.flatten(missed)
+        image = last.candidate + model._batches * trees.flatten(lack)
         secants, candidate = extrapolate(last.secants, last.rounds, last.candidate, image)
         goes_on = (last.rounds < max_rounds) & (setbacks <= _MAX_SETBACKS) & ~has_settled
         goes_on &= trees.norm(candidate) <= limit
         return _Bending(last.rounds + 1, setbacks, secants, candidate, best, best_value, goes_on)
 
-    zero, none = jnp.zeros_like(flat_step), jnp.int32(0)
-    secants = no_secants(flat_step, max_rounds + 1)
-    start = _Bending(none, none, secants, zero, zero, model.value, jnp.array(True))
+    first, none = trees.flatten(guess), jnp.int32(0)
+    secants = no_secants(flat_step)
+    start = _Bending(none, none, secants, first, first, model.value, jnp.array(True))
     end = lax.while_loop(lambda last: last.goes_on, correct, start)
-    return trees.unflatten(end.best, step)
+    effort = (end.rounds - 1).astype(rate.dtype) / max_rounds
+    return Bend(trees.unflatten(end.best, step), end.best_value, effort)
 
 
 def _change(expansion: Expansion, step: PyTree, piece: ExpandedPart) -> Outputs:

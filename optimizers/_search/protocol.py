@@ -31,6 +31,8 @@ class SearchResult:
     value: Array
     trial_rate: Array
     trial_value: Array
+    # The part of its rounds that bending the trial took.
+    _effort: Array | float = 0.0
 
 
 class LineSearch(Protocol):

@@ -7,7 +7,6 @@ import pytest
 
 import curvature
 from curvature.preconditioners import Automatic, Nystrom, OutputSpace, ParameterSpace
-from curvature.preconditioners._from_outputs import solve_pulled
 from tests import oracles, tiny_models
 from tests.oracles import assert_close, flat, normal
 from tests.tiny_models import Model, squared_error
@@ -117,7 +116,7 @@ def test_a_solve_from_the_outputs_keeps_its_digits_under_tiny_damping(microbatch
         options = dict(batch=batch, damping=damping, microbatch_size=microbatch_size)
         operator = curvature.gauss_newton(tiny_models.two_layers, loss_fn, params, **options)
         inverse = OutputSpace().inverse(None, operator)
-        found = solve_pulled(inverse, operator._expansion(), lambda piece: piece.loss_gradient)
+        found = inverse.solve_pulled(lambda piece: piece.loss_gradient)
         residuals = jnp.ravel(tiny_models.two_layers(params, batch) - batch["y"])
         return found, residuals, oracles.dense_jacobian(tiny_models.two_layers, params, batch)
 

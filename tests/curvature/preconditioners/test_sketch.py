@@ -8,7 +8,7 @@ from jax.flatten_util import ravel_pytree
 
 import curvature
 import optimizers
-from curvature.extend import expansion_of, shifted_by_leaf, solve_gradient, solve_miss
+from curvature.extend import shifted_by_leaf, solve_gradient
 from curvature.preconditioners import Sketch
 from tests import oracles, tiny_models
 from tests.oracles import assert_close, flat, normal
@@ -65,7 +65,7 @@ def test_with_a_row_for_each_output_it_is_the_dense_inverse(forward_fn, budget):
         matrix = oracles.dense_gauss_newton(forward_fn, weighted_squares, params, BATCH)
         # The outputs move by J·2θ after the step θ, so they miss the linear model by Jθ.
         twice = jax.tree.map(lambda leaf: 2 * leaf, params)
-        missed = solve_miss(inverse, expansion_of(G), lambda piece: piece.push(twice), params)
+        missed = inverse.solve_miss(lambda piece: piece.push(twice), params)
         return dense(inverse), missed, matrix
 
     inverse, missed, matrix = jax.device_get(compute(PARAMS))
