@@ -10,6 +10,7 @@ from jax import Array, lax
 from curvature.extend import (
     ExpandedPart,
     Expansion,
+    FactoredInverse,
     Outputs,
     PyTree,
     expansion_of,
@@ -24,6 +25,10 @@ from optimizers._steps.protocol import Proposal
 _NEGLIGIBLE_GAIN = 0.01
 # The way to the best bend often leads through worse ones. This many in a row are tolerated.
 _MAX_SETBACKS = 4
+# The rounding of Jᵀu, divided by a tiny λ, can outgrow the step. So a correction that is larger than
+# this part of the step is refined, which shrinks that error by about εκ(J) each time.
+_ROUGH = 0.01
+_MAX_SOLVES = 4
 
 
 class Bend(NamedTuple):
@@ -32,6 +37,13 @@ class Bend(NamedTuple):
     correction: PyTree
     value: Array
     effort: Array
+
+
+class _Measurement(NamedTuple):
+    solves: Array
+    value: Array
+    image: Array
+    is_rough: Array
 
 
 class _Bending(NamedTuple):
@@ -59,11 +71,30 @@ def find_bend(
     flat_step = trees.flatten(step)
     # A larger correction is no longer a higher-order term, and cannot be trusted.
     limit = trees.norm(flat_step)
+    max_solves = _MAX_SOLVES if isinstance(inverse, FactoredInverse) else 1
+
+    def measure(candidate: Array) -> _Measurement:
+        bent = trees.unflatten(flat_step + candidate, step)
+
+        # Refining is linear, but running the model again keeps its outputs from being held.
+        def refine(last: _Measurement) -> _Measurement:
+            parts = flat_step - (last.image - candidate), last.image
+            change = partial(_change, expansion, bent)
+            lack = mend_bend(
+                inverse, model.operator, change, *(trees.unflatten(x, step) for x in parts)
+            )
+            if proposal._is_free is not None:
+                lack = masked(proposal._is_free, lack)
+            # The earlier batches in M would miss as this one does.
+            lack = model._batches * trees.flatten(lack)
+            is_rough = (last.solves + 1 < max_solves) & (trees.norm(lack) > _ROUGH * limit)
+            return _Measurement(last.solves + 1, model.value_at(bent), last.image + lack, is_rough)
+
+        start = _Measurement(jnp.int32(0), model.value, candidate, jnp.array(True))
+        return lax.while_loop(lambda last: last.is_rough, refine, start)
 
     def correct(last: _Bending) -> _Bending:
-        bend = trees.unflatten(last.candidate, step)
-        bent = trees.add(step, bend)
-        value = model.value_at(bent)
+        _, value, image, _ = measure(last.candidate)
         improves = (value < last.best_value) | (last.rounds == 0)
         best, best_value = trees.select(
             improves, (last.candidate, value), (last.best, last.best_value)
@@ -72,12 +103,6 @@ def find_bend(
         # Near a zero of the objective, what is left matters more than what was gained.
         negligible = _NEGLIGIBLE_GAIN * jnp.minimum(promised, jnp.abs(value)) + model._rounding
         has_settled = (last.rounds > 0) & (jnp.abs(value - last.best_value) <= negligible)
-
-        lack = mend_bend(inverse, model.operator, partial(_change, expansion, bent), step, bend)
-        if proposal._is_free is not None:
-            lack = masked(proposal._is_free, lack)
-        # The earlier batches in M would miss as this one does.
-        image = last.candidate + model._batches * trees.flatten(lack)
         secants, candidate = extrapolate(last.secants, last.rounds, last.candidate, image)
         goes_on = (last.rounds < max_rounds) & (setbacks <= _MAX_SETBACKS) & ~has_settled
         goes_on &= trees.norm(candidate) <= limit
