@@ -18,7 +18,7 @@ RTOL, MAX_ITERATIONS = 1e-3, 2000
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="holds mnist.npz")
-    parser.add_argument("--queries", type=int, default=3)
+    parser.add_argument("--queries", type=int, default=1)
     parser.add_argument("--examples", type=int, default=2000, help="that are scored")
     parser.add_argument("--damping", type=float, default=1e-3)
     arguments = parser.parse_args()
@@ -48,7 +48,7 @@ def main() -> None:
     for index, query in enumerate(digits.batches(queries, 1)):
         b = jax.grad(lambda p, q: softmax_loss(digits.forward_fn(p, q), q))(params, query)
         plain = solve(b, max_iterations=MAX_ITERATIONS)
-        np.testing.assert_equal(plain.status, curvature.Status.CONVERGED)
+        np.testing.assert_equal(int(plain.status), curvature.Status.CONVERGED)
         ours, residual = scores.iterations[index], scores.residual_norms[index]
         counts = f"{plain.iterations} | {ours} | {plain.iterations / ours:.1f}"
         lines.append(f"| {index} | {counts} | {residual:.1e} |")

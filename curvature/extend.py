@@ -27,7 +27,7 @@ from curvature._operators.operator import Operator
 from curvature._operators.root import RootOperator
 from curvature.preconditioners import Automatic, Preconditioner
 from curvature.preconditioners._exact import FactoredInverse, with_dense_products
-from curvature.preconditioners._from_outputs import can_bend, mend_bend, solve_gradient
+from curvature.preconditioners._from_outputs import bend_increment, can_bend, solve_gradient
 
 __all__ = [
     "AxisName",
@@ -45,6 +45,7 @@ __all__ = [
     "RootOperator",
     "Split",
     "anchored",
+    "bend_increment",
     "can_bend",
     "check_reduction",
     "choice_on_stream",
@@ -54,7 +55,6 @@ __all__ = [
     "images_of_basis",
     "is_flat",
     "linearize",
-    "mend_bend",
     "sharding",
     "shifted_by_leaf",
     "solve_gradient",

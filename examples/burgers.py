@@ -30,10 +30,13 @@ CANDIDATES_PER_POINT = 8
 
 def init(key: Array, width: int) -> Params:
     shapes = list(pairwise([2, width, width, width, 1]))
-    return [
+    bias_key, *keys = jax.random.split(key, len(shapes) + 1)
+    (first, _), *rest = [
         (jax.random.normal(key, shape) / shape[0] ** 0.5, jnp.zeros(shape[1]))
-        for key, shape in zip(jax.random.split(key, len(shapes)), shapes, strict=True)
+        for key, shape in zip(keys, shapes, strict=True)
     ]
+    # Sharp features that are spread over the domain fit sooner.
+    return [(3 * first, 1.5 * jax.random.normal(bias_key, (width,))), *rest]
 
 
 def network(params: Params, t: Array, x: Array) -> Array:

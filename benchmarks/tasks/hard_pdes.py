@@ -166,8 +166,8 @@ def build(
 
     Each step draws `points` inside, with a density that is a third each uniform, the size of the
     residual, and that of its response to a random change of the parameters. A point is a row of
-    t, x and a weight that undoes the density. If the task `is_plain`, the points are uniform and
-    independent, and the network starts as any other does.
+    t, x and a weight, which undoes the density inside. If the task `is_plain`, the points are
+    uniform and independent, and the network starts as any other does.
     """
     jax.config.update("jax_enable_x64", float64)
     low, high = np.transpose([equation.span, equation.walls]).astype(float)

@@ -59,7 +59,7 @@ def influence(
     queries: PyTree,
     key: Array,
     damping: ArrayLike = 1e-3,
-    form: Callable[..., Form] = kronecker,
+    form: Callable[..., Form] | None = kronecker,
     rtol: ArrayLike = 1e-6,
     max_iterations: int = 1000,
     progress: bool | None = None,
@@ -83,7 +83,8 @@ def influence(
         queries: Examples of the same kind. With `axis_name`, every device has all of them.
         key: For the form.
         damping: Added to G. Include the weight decay of the training.
-        form: Builds the preconditioner, as in `laplace`. It changes the cost, not the answer.
+        form: Builds the preconditioner, as in `laplace`, or is None for plain CG. It changes the
+            cost, not the answer.
         rtol: A solve stops when ‖b − Ax‖ ≤ rtol·‖b‖.
         max_iterations: The budget of each solve.
         progress: Whether to show a bar, which needs tqdm. None shows one after 5 seconds if it can.
@@ -119,7 +120,7 @@ def influence(
     matrix = gauss_newton(
         forward_fn, mean_loss, params, batch=batch, damping=damping, axis_name=axis_name, **options
     )
-    solve = compiled_by_shape(built_by(form, matrix, key).solve)
+    solve = (lambda r: r) if form is None else compiled_by_shape(built_by(form, matrix, key).solve)
 
     def answer(report: Callable[[Array], None], queries: PyTree, index: Array) -> Influence:
         def precondition(residual: PyTree) -> PyTree:

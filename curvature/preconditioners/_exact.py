@@ -93,7 +93,7 @@ class ParameterSpace(Stateless):
         if all(rows) and not is_signed:
             expansions = (term._expansion() for term in terms if term._has_model)
             is_held = not any(expansion.split.microbatch_size for expansion in expansions)
-            solve, root = factor_rows(total, shifts, is_held)
+            solve, root = factor_rows(total, shifts, trees.epsilon(params), is_held)
             return FactoredInverse(**vars(_inverse(operator, solve)), root=root)
 
         grams = (r(gram) if r else _gram_by_products(t) for r, t in zip(rows, terms, strict=True))

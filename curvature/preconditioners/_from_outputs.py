@@ -39,7 +39,7 @@ def solve_gradient(inverse: Inverse, gradient: PyTree) -> PyTree:
     return (inverse.solve_gradient if isinstance(inverse, SketchedInverse) else inverse)(gradient)
 
 
-def mend_bend(
+def bend_increment(
     inverse: Inverse, operator: Operator, change: Outputwise, step: PyTree, bend: PyTree
 ) -> PyTree:
     """Return −M⁻¹(JᵀH(change − J·step) + λ·bend), given how step + bend changed the outputs.

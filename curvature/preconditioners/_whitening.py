@@ -61,7 +61,9 @@ def _gram_by_blocks(size: int, columns: Callable[[slice], Array], weigh: LinearM
     return from_lower_blocks(size, lambda some: (block := columns(some), weigh(block.T)))
 
 
-def factor_rows(total: Rows, shifts: Array, is_held: bool) -> tuple[LinearMap, Array]:
+def factor_rows(
+    total: Rows, shifts: Array, epsilon: float, is_held: bool
+) -> tuple[LinearMap, Array]:
     """Return r ↦ M⁻¹r and a root of M, for M = JᵀHJ + diag(shifts).
 
     If J `is_held`, further passes over it are cheap, and may spare the second factorization.
@@ -71,19 +73,19 @@ def factor_rows(total: Rows, shifts: Array, is_held: bool) -> tuple[LinearMap, A
         return total(gram) + jnp.diag(shifts)
 
     if not is_held or len(shifts) < _DEFLATES_FROM:
-        scales, root = _factor(plain(), jnp.diag, total, shifts)
+        scales, root = _factor(plain(), jnp.diag, total, shifts, epsilon)
         return lambda r: scales * linalg.cho_solve((root, True), scales * r), root / scales[:, None]
 
     diagonal = shifts + total(_rough_diagonal)
 
     def deflated() -> tuple[Array, _Deflation]:
-        found = _deflation(total, shifts, diagonal)
+        found = _deflation(total, shifts, diagonal, epsilon)
         damping = found.stretch(found.stretch(jnp.diag(shifts * found.scales**2)).T)
         return total(found.gram) + damping, found
 
     def as_it_is() -> tuple[Array, _Deflation]:
-        axes = jnp.zeros((len(shifts), _DEFLATED), shifts.dtype)
-        return plain(), _Deflation(jnp.ones_like(shifts), axes, jnp.ones_like(axes[0]))
+        axes = jnp.tile(jnp.zeros_like(diagonal)[:, None], (1, _DEFLATED))
+        return plain(), _Deflation(jnp.ones_like(diagonal), axes, jnp.ones_like(axes[0]))
 
     def basis(scales: Array) -> Array:
         return scales[:, None] * deflation.stretch(jnp.diag(deflation.scales))
@@ -92,16 +94,18 @@ def factor_rows(total: Rows, shifts: Array, is_held: bool) -> tuple[LinearMap, A
         inside = scales * deflation.stretch(deflation.scales * residual)
         return deflation.scales * deflation.stretch(scales * linalg.cho_solve((root, True), inside))
 
-    may_lose_digits = jnp.any(shifts < 4 * _TRUSTED_PIVOT * trees.epsilon(shifts) * diagonal)
+    may_lose_digits = jnp.any(shifts < 4 * _TRUSTED_PIVOT * epsilon * diagonal)
     matrix, deflation = lax.cond(may_lose_digits, deflated, as_it_is)
-    scales, root = _factor(matrix, basis, total, shifts)
+    scales, root = _factor(matrix, basis, total, shifts, epsilon)
     return solve, deflation.stretch(root / scales[:, None], -1) / deflation.scales[:, None]
 
 
-def _factor(matrix: Array, basis: LinearMap, total: Rows, shifts: Array) -> tuple[Array, Array]:
+def _factor(
+    matrix: Array, basis: LinearMap, total: Rows, shifts: Array, epsilon: float
+) -> tuple[Array, Array]:
     """Return scales s and a Cholesky factor of BMBᵀ, for B = basis(s). `matrix` has s = 1."""
     scales, balanced = with_unit_diagonal(matrix)
-    factor, jitter = cholesky_with_least_jitter(balanced, trees.epsilon(shifts))
+    factor, jitter = cholesky_with_least_jitter(balanced, epsilon)
 
     def factor_again() -> Array:
         # In the basis that the first factor whitens, the small eigenvalues are large enough to
@@ -113,7 +117,7 @@ def _factor(matrix: Array, basis: LinearMap, total: Rows, shifts: Array) -> tupl
             return _gram_by_blocks(len(own), lambda some: trees.contract(own[some], rows.T), weigh)
 
         again = total(whitened) + symmetric_product(white * shifts[None, :], white)
-        return trees.contract(factor, cholesky_with_least_jitter(again, trees.epsilon(shifts))[0])
+        return trees.contract(factor, cholesky_with_least_jitter(again, epsilon)[0])
 
     has_lost_digits = jnp.min(jnp.diag(factor)) ** 2 < _TRUSTED_PIVOT * jitter
     return scales, lax.cond(has_lost_digits, factor_again, lambda: factor)
@@ -129,7 +133,7 @@ def _rough_diagonal(rows: Array, weigh: LinearMap, varying: LinearMap) -> Array:
     return jnp.sum(jnp.abs(weigh(varying(_signs(len(rows), 1).astype(rows.dtype)))) * rows**2, 0)
 
 
-def _deflation(total: Rows, shifts: Array, diagonal: Array) -> _Deflation:
+def _deflation(total: Rows, shifts: Array, diagonal: Array, epsilon: float) -> _Deflation:
     """Shrink the strongest directions of M to the weakest of them.
 
     The QR factors of M times random vectors come out ordered by size, near enough for that.
@@ -142,5 +146,5 @@ def _deflation(total: Rows, shifts: Array, diagonal: Array) -> _Deflation:
 
     axes, triangle = jnp.linalg.qr(scales * (total(product) + shifts[:, None] * probes))
     sizes = jnp.abs(jnp.diag(triangle))
-    weakest = jnp.maximum(sizes.min(), trees.epsilon(shifts) * sizes.max())
+    weakest = jnp.maximum(sizes.min(), epsilon * sizes.max())
     return _Deflation(scales[:, 0], axes, jnp.where(sizes > weakest, jnp.sqrt(weakest / sizes), 1))

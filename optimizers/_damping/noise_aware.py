@@ -36,7 +36,7 @@ class NoiseAware:
         is_noisy = review.batch_changes & (not review._recalls)
         factor = jnp.where(is_noisy, _against_noise(review), _against_nonlinearity(review))
         # A bent step keeps ρ near 1 until its bend is not found at all. The rounds give warning.
-        factor = jnp.where(factor < 1, factor ** jnp.maximum(1 - 2 * review._effort, 0), factor)
+        factor = jnp.where(factor < 1, factor ** (1 - review._effort), factor)
         # Without a loss to compare, λ is held where it barely touches the gradient's main
         # directions, and still bounds the step along the flat ones.
         unguided = jnp.clip(_NEGLIGIBLE_SHARE / review._gradient_share, 1 / 4, 2)

@@ -53,7 +53,7 @@ class Review:
     _gradient_share: Array | float = 1.0
     # Whether the curvature of earlier batches holds back the noise, so that λ need not.
     _recalls: bool = False
-    # The part of its rounds that the line search took to bend the step.
+    # How hard it was for the line search to bend the step, from 0 to 1.
     _effort: Array | float = 0.0
 
 

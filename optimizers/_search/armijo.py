@@ -26,12 +26,12 @@ class _Trials(NamedTuple):
 class Armijo:
     """Shorten the update s until f(θ + s) ≤ f(θ) + sufficient_decrease·gᵀs, up to rounding.
 
-    A try costs a forward pass. With `Sketch` or an exact preconditioner the search follows a curve,
-    bent so that the outputs move as the linear model said. That is the geodesic acceleration
-    of Transtrum and Sethna (2012), by finite differences, repeated with Anderson acceleration until
-    the objective settles. It allows far longer steps along curved valleys. A round costs about two
-    gradients and reuses the step's factorization. A shorter try is bent anew, from where the
-    last one ended. The bend holds about 16 vectors like the parameters.
+    A straight try costs a forward pass. With `Sketch` or an exact preconditioner each try is bent,
+    so that the outputs move as the linear model said. That is the geodesic acceleration of
+    Transtrum and Sethna (2012), by finite differences, repeated with Anderson acceleration until
+    the objective settles. It allows far longer steps along curved valleys. A round reuses the
+    step's factorization, and costs about two gradients, or up to four times that while its
+    correction is large. The bend holds about 16 vectors like the parameters.
 
     Attributes:
         sufficient_decrease: The fraction of the slope that a step must realize.
@@ -43,7 +43,7 @@ class Armijo:
     sufficient_decrease: float = 0.01
     shrink: float = 0.5
     max_tries: int = 30
-    corrections: int = 40
+    corrections: int = 16
 
     def __post_init__(self) -> None:
         validation.checked_count("max_tries", self.max_tries)
@@ -54,12 +54,12 @@ class Armijo:
 
     def search(self, model: LocalModel, proposal: Proposal, learning_rate: Array) -> SearchResult:
         slope = jnp.minimum(trees.dot(model.gradient, proposal.step), 0)
-        # Only the damping needs the whole step tried, which costs a forward pass.
+        # Only the damping needs the whole step tried, which costs as much as a try.
         trial_rate = jnp.where(proposal._is_damped, 1, learning_rate)
         bends = self.corrections > 0 and can_bend(model.inverse)
 
         def arrive(rate: Array, last: Bend) -> Bend:
-            """The corrections here are per squared rate."""
+            """Take and return the correction per squared rate."""
             if not bends:
                 return last._replace(value=model.value_at(trees.scale(rate, proposal.step)))
             # A bend that was not found for a long step often can be for a shorter one.

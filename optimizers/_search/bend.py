@@ -13,8 +13,8 @@ from curvature.extend import (
     FactoredInverse,
     Outputs,
     PyTree,
+    bend_increment,
     expansion_of,
-    mend_bend,
     trees,
 )
 from optimizers._model import LocalModel, masked
@@ -25,14 +25,16 @@ from optimizers._steps.protocol import Proposal
 _NEGLIGIBLE_GAIN = 0.01
 # The way to the best bend often leads through worse ones. This many in a row are tolerated.
 _MAX_SETBACKS = 4
-# The rounding of Jᵀu, divided by a tiny λ, can outgrow the step. So a correction that is larger than
+# The rounding of Jᵀu, divided by a tiny λ, can outgrow the step. So a correction larger than
 # this part of the step is refined, which shrinks that error by about εκ(J) each time.
 _ROUGH = 0.01
 _MAX_SOLVES = 4
+# A bend that takes this many is seldom found for a step twice as long.
+_MANY_ROUNDS = 20
 
 
 class Bend(NamedTuple):
-    """A correction, the objective after it, and the part of the allowed rounds that it took."""
+    """A correction, the objective after it, and how hard it was to find, from 0 to 1."""
 
     correction: PyTree
     value: Array
@@ -71,23 +73,26 @@ def find_bend(
     flat_step = trees.flatten(step)
     # A larger correction is no longer a higher-order term, and cannot be trusted.
     limit = trees.norm(flat_step)
-    max_solves = _MAX_SOLVES if isinstance(inverse, FactoredInverse) else 1
+    # Solves from the outputs have no such error, and with earlier batches refining may diverge.
+    refines = isinstance(inverse, FactoredInverse) & (model._batches < 2)
 
     def measure(candidate: Array) -> _Measurement:
         bent = trees.unflatten(flat_step + candidate, step)
 
-        # Refining is linear, but running the model again keeps its outputs from being held.
+        # Refining is linear, but running the model again keeps its outputs from being held. The
+        # objective is taken here too, so that XLA makes one pass of the two.
         def refine(last: _Measurement) -> _Measurement:
             parts = flat_step - (last.image - candidate), last.image
             change = partial(_change, expansion, bent)
-            lack = mend_bend(
+            lack = bend_increment(
                 inverse, model.operator, change, *(trees.unflatten(x, step) for x in parts)
             )
             if proposal._is_free is not None:
                 lack = masked(proposal._is_free, lack)
             # The earlier batches in M would miss as this one does.
             lack = model._batches * trees.flatten(lack)
-            is_rough = (last.solves + 1 < max_solves) & (trees.norm(lack) > _ROUGH * limit)
+            is_rough = (last.solves + 1 < _MAX_SOLVES) & (trees.norm(lack) > _ROUGH * limit)
+            is_rough &= refines
             return _Measurement(last.solves + 1, model.value_at(bent), last.image + lack, is_rough)
 
         start = _Measurement(jnp.int32(0), model.value, candidate, jnp.array(True))
@@ -112,7 +117,8 @@ def find_bend(
     secants = no_secants(flat_step)
     start = _Bending(none, none, secants, first, first, model.value, jnp.array(True))
     end = lax.while_loop(lambda last: last.goes_on, correct, start)
-    effort = (end.rounds - 1).astype(rate.dtype) / max_rounds
+    # It takes two rounds to see that there is nothing to correct.
+    effort = jnp.clip((end.rounds - 2).astype(rate.dtype) / _MANY_ROUNDS, 0, 1)
     return Bend(trees.unflatten(end.best, step), end.best_value, effort)
 
 

@@ -31,7 +31,7 @@ class SearchResult:
     value: Array
     trial_rate: Array
     trial_value: Array
-    # The part of its rounds that bending the trial took.
+    # How hard it was to bend the trial, from 0 to 1.
     _effort: Array | float = 0.0
 
 

@@ -24,16 +24,23 @@ class _Round(NamedTuple):
     gradient: PyTree
     is_free: PyTree
     is_blocked: Array
+    has_released: Array
     cg_iterations: Array
     cg_status: Array
+
+
+def _pulled_in(is_free: Array, step: Array, slope: Array, lower: Array, upper: Array) -> Array:
+    return ~is_free & (((slope < 0) & (step < upper)) | ((slope > 0) & (step > lower)))
 
 
 @dataclasses.dataclass(frozen=True)
 class WithinBounds:
     """Let a rule solve for the free entries, hold those that meet a bound, and solve again.
 
-    Every round lowers the model, and all but the last hold at least one more entry. The projected
-    search of Moré and Toraldo (1991) can hold many at once. Only the next step sets any free.
+    Every round lowers the model, and holds at least one more entry unless it is not blocked. The
+    projected search of Moré and Toraldo (1991) can hold many at once. Entries that the model then
+    pulls back inside are released once: the next step may start just short of the bounds, and hold
+    the same ones again.
 
     Attributes:
         rule: Solves the model of the free entries.
@@ -54,18 +61,24 @@ class WithinBounds:
             proposal = self.rule.propose(face, masked(last.is_free, memory), stopping_rule)
             direction = masked(last.is_free, proposal.step)
             step, is_hit, is_blocked = self._search(face, last.step, direction)
+            gradient = trees.add(model.gradient, model.operator(step))
+            is_free = jax.tree.map(lambda free, hit: free & ~hit, last.is_free, is_hit)
+            is_pulled = jax.tree.map(_pulled_in, is_free, step, gradient, self.lower, self.upper)
+            releases = jnp.stack([leaf.any() for leaf in jax.tree.leaves(is_pulled)]).any()
+            releases &= ~is_blocked & ~last.has_released
             return _Round(
                 step=step,
-                gradient=trees.add(model.gradient, model.operator(step)),
-                is_free=jax.tree.map(lambda free, hit: free & ~hit, last.is_free, is_hit),
-                is_blocked=is_blocked,
+                gradient=gradient,
+                is_free=jax.tree.map(lambda a, b: a | (releases & b), is_free, is_pulled),
+                is_blocked=is_blocked | releases,
+                has_released=last.has_released | releases,
                 cg_iterations=last.cg_iterations + proposal.cg_iterations,
                 cg_status=proposal.cg_status,
             )
 
         is_free, none = jax.tree.map(jnp.less, self.lower, self.upper), jnp.int32(0)
         zero = trees.zeros_like(model.gradient)
-        start = _Round(zero, model.gradient, is_free, jnp.array(True), none, none)
+        start = _Round(zero, model.gradient, is_free, jnp.array(True), jnp.array(False), none, none)
         end = lax.while_loop(lambda last: last.is_blocked, solve, start)
         return Proposal(
             step=end.step,

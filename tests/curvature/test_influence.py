@@ -66,8 +66,9 @@ def test_influence_matches_a_dense_solve():
         {"loss_fn": lambda *args: (parallel.mean_loss(*args), None), "has_aux": True},
         {"form": curvature.dense_form},
         {"form": curvature.low_rank},
+        {"form": None},
     ],
-    ids=["sum_in_micro_batches", "aux", "dense", "low_rank"],
+    ids=["sum_in_micro_batches", "aux", "dense", "low_rank", "plain"],
 )
 def test_the_values_do_not_depend_on_how_they_are_computed(options):
     assert_close(scores(**options).values, exact(), TOLERANCE)

@@ -67,3 +67,14 @@ def test_the_bend_is_found_although_the_squared_jacobian_has_hardly_a_digit_of_t
     start = np.zeros(2 * half)
     step, _ = jax.jit(optimizer.update)(None, optimizer.init(start), start)
     assert_close(turn @ step, np.repeat([1, 0.1], half), 1e-4)
+
+
+def test_with_a_single_correction_the_damping_falls_as_it_does_without_one():
+    def damping_after(corrections):
+        search = optimizers.Armijo(corrections=corrections)
+        optimizer = optimizers.hessian_free(
+            lambda p: p - 1, lambda r: r @ r / 2, init_damping=1.0, line_search=search
+        )
+        return jax.jit(optimizer.update)(None, optimizer.init(np.zeros(2)), np.zeros(2))[1].damping
+
+    assert damping_after(1) == damping_after(0) == 0.25

@@ -184,7 +184,7 @@ def test_a_well_conditioned_fit_converges_at_one_iteration_a_step(noise):
     [
         (6, {}),
         pytest.param(60, {}, marks=pytest.mark.slow),
-        pytest.param(6, {"learning_rate": 0.5}, marks=pytest.mark.slow),
+        (6, {"learning_rate": 0.5}),
         pytest.param(40, {"preconditioner": None, "step_rule": None}, marks=pytest.mark.slow),
     ],
 )
