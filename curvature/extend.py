@@ -19,15 +19,21 @@ from curvature._core.problem import (
     check_reduction,
     without_aux,
 )
-from curvature._core.split import AxisName, Part, Split, example_counts
+from curvature._core.split import AxisName, Part, Split, example_counts, has_examples
+from curvature._core.tracing import entries_computed
 from curvature._core.trees import PyTree
 from curvature._operators.linear_operator import is_flat
 from curvature._operators.matrices import GaussNewtonOperator, HessianOperator
 from curvature._operators.operator import Operator
 from curvature._operators.root import RootOperator
-from curvature.preconditioners import Automatic, Preconditioner
+from curvature.preconditioners import Automatic, Preconditioner, Sketch
 from curvature.preconditioners._exact import FactoredInverse, with_dense_products
-from curvature.preconditioners._from_outputs import bend_increment, can_bend, solve_gradient
+from curvature.preconditioners._from_outputs import (
+    bend_increment,
+    can_bend,
+    further_directions,
+    solve_gradient,
+)
 
 __all__ = [
     "AxisName",
@@ -50,13 +56,17 @@ __all__ = [
     "check_reduction",
     "choice_on_stream",
     "compiled",
+    "entries_computed",
     "example_counts",
     "expansion_of",
+    "further_directions",
+    "has_examples",
     "images_of_basis",
     "is_flat",
     "linearize",
     "sharding",
     "shifted_by_leaf",
+    "sketch_rows",
     "solve_gradient",
     "trees",
     "validation",
@@ -80,3 +90,8 @@ def shifted_by_leaf(operator: Operator, shifts: PyTree) -> Operator:
 def choice_on_stream(automatic: Automatic, operator: Operator) -> Preconditioner:
     """Return what `automatic` chooses if being cheap is no reason for an exact solve."""
     return automatic._choose(operator, cheap_work=0)
+
+
+def sketch_rows(sketch: Sketch, params: PyTree) -> int:
+    """Return about how many rows a sketch has for these parameters."""
+    return sketch._rows_and_blocks(params)[0]

@@ -54,7 +54,8 @@ def hessian_free(
     default line search, the update never raises the objective on its own batch beyond rounding. NaN
     or ∞ in the loss, the gradient or a product gives a zero update, and never enters the state but
     for `info`. In float64 with up to 2,048 parameters, an exact solve on a stream adds the
-    curvature of earlier batches, which takes the square of that many numbers in the state.
+    curvature of earlier batches, which takes the square of that many numbers in the state. A
+    batch far beyond `Automatic`'s sketch is stepped on by random shares, while those pay.
 
     >>> import jax.numpy as jnp
     >>> import optimizers
@@ -143,6 +144,7 @@ def hessian_free(
         solve=solve,
         recall=Recall(solve) if is_usual else None,
         descend=descend if is_usual and may_descend(preconditioner) else None,
+        takes_shares=is_usual and isinstance(preconditioner, Automatic) and line_search is not None,
         line_search=line_search or NoSearch(),
         damping_rule=damping_rule,
     )

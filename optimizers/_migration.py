@@ -12,6 +12,7 @@ from optimizers._state import HessianFreeState
 _MISSING = object()
 # Where format 1 kept, in `last_step`, what is now in its `regime`.
 _MOVED = {"objective": "objective", "changes": "changed_batches"}
+_ADDED = "wins", "idle_shares", "descent", "past"
 
 
 def migrate_state(saved: PyTree, like: PyTree) -> PyTree:
@@ -50,7 +51,7 @@ def _in_todays_format(stored: Any, like: HessianFreeState) -> Any:
     )
     memory = {name: _child(last, name) for name in like.last_step._fields}
     fields = {name: _child(stored, name) for name in like._fields}
-    fresh = {name: getattr(like.last_step, name) for name in ("wins", "descent", "past")}
+    fresh = {name: getattr(like.last_step, name) for name in _ADDED}
     return fields | {"last_step": memory | fresh | {"regime": regime}}
 
 

@@ -19,7 +19,8 @@ class HessianFreeInfo(NamedTuple):
             predicts by its slope alone.
         cg_iterations: The number of CG iterations.
         cg_status: A `curvature.Status`. `NON_FINITE` also marks a bad loss or gradient.
-        gradient_norm: The norm of the gradient, without weight decay.
+        gradient_norm: The norm of the gradient, without weight decay. A step on a share of a very
+            large batch reports the share's.
         step_norm: The norm of the returned update.
     """
 
@@ -41,6 +42,7 @@ class Memory(NamedTuple):
         predicted_decrease: What the quadratic model promised for the whole proposed step.
         was_exact: Whether the preconditioner was the damped matrix itself.
         wins: How many steps in a row have clearly helped the next batch.
+        idle_shares: How many steps in a row on a share of their batch have gained little.
         regime: The evidence on whether the batch changes.
         descent: The state of Kronecker descent, or None if the preconditioner rules it out.
         past: The curvature of earlier batches, or None if there is no room for it.
@@ -51,6 +53,7 @@ class Memory(NamedTuple):
     predicted_decrease: Array
     was_exact: Array
     wins: Array
+    idle_shares: Array
     regime: Regime
     descent: PyTree
     past: PyTree

@@ -1,6 +1,7 @@
 """One step of Hessian-free optimization, from whichever parts it is given."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from jax.typing import ArrayLike
 
 from curvature import Status
 from curvature.extend import PyTree, trees, validation, with_fast_convolutions
+from curvature.preconditioners import Sketch
 from optimizers import _regime as regimes
 from optimizers._damping.protocol import AnyDampingRule, adapt
 from optimizers._damping.review import Review, review_step
@@ -24,6 +26,7 @@ from optimizers._model import LocalModel, length
 from optimizers._objective import Objective, as_update
 from optimizers._recall import Recall, no_past
 from optimizers._search.protocol import LineSearch, SearchResult
+from optimizers._share import FollowWhole, Guarded, share_of, share_or_whole, with_spare_room
 from optimizers._state import HessianFreeInfo, HessianFreeState, LastStep, Memory
 from optimizers._steps.protocol import Proposal
 
@@ -36,6 +39,7 @@ class Algorithm:
     solve: Solve
     recall: Recall | None
     descend: Descend | None
+    takes_shares: bool
     line_search: LineSearch
     damping_rule: AnyDampingRule
 
@@ -74,6 +78,41 @@ class Algorithm:
             has_descended=descent.has_begun(last.descent),
         )
 
+    def _step_on_share(
+        self,
+        whole: LocalModel,
+        model_with: Callable[..., LocalModel],
+        state: HessianFreeState,
+        keys: Array,
+        same_batch: ArrayLike | None,
+    ) -> tuple[PyTree, HessianFreeState]:
+        def on(model: LocalModel) -> tuple[PyTree, HessianFreeState]:
+            return self._step(model, state, keys[1], same_batch, is_fit=False)
+
+        sketch = self.solve.choose(whole.operator)
+        if not isinstance(sketch, Sketch) or (share := share_of(whole, sketch, keys[0])) is None:
+            return on(whole)
+        try:
+            model = dataclasses.replace(model_with(batch=share), _loss=whole._loss)
+        except Exception:
+            # The model and the loss are the user's, and may refuse another size in any way.
+            return on(whole)
+        guarded = dataclasses.replace(
+            self,
+            solve=dataclasses.replace(self.solve, preconditioner=with_spare_room(sketch, whole)),
+            recall=None,
+            descend=None,
+            line_search=Guarded(self.line_search, whole),
+            damping_rule=FollowWhole(),
+        )
+        return share_or_whole(
+            lambda: guarded._step(model, state, keys[1], False, is_fit=False),
+            # Linearizing again keeps the whole batch's activations out of the other branch.
+            lambda: on(model_with()),
+            whole.value,
+            state.last_step.idle_shares,
+        )
+
     def init(self, params: PyTree) -> HessianFreeState:
         # optax.tree_map_params passes an empty tree, to find what is shaped like the parameters.
         is_probe = not jax.tree.leaves(params)
@@ -98,6 +137,7 @@ class Algorithm:
                 predicted_decrease=zero(),
                 was_exact=zero(bool),
                 wins=zero(jnp.int32),
+                idle_shares=zero(jnp.int32),
                 regime=regimes.no_evidence(dtype),
                 descent=opaque(descent if regimes.may_descend(preconditioner) else None, params),
                 past=zero() if is_probe else no_past(preconditioner, working),
@@ -134,9 +174,16 @@ class Algorithm:
             keys = jax.random.split(key)
             if isinstance(state, Fit):
                 return update_fit(self, state, params, grads, keys, keywords)
-            model = self.objective.local_model(params, grads, keys[0], keywords)
+
+            def model_with(**replaced: PyTree) -> LocalModel:
+                return self.objective.local_model(params, grads, keys[0], keywords | replaced)
+
+            model = model_with()
             if isinstance(state, Slope):
                 return trees.zeros_like(params), state._replace(gradient=model.gradient)
+            given = grads, keywords.get("value_fn"), keywords.get("curvature_batch")
+            if self.takes_shares and not jax.tree.leaves(given):
+                return self._step_on_share(model, model_with, state, keys, same_batch)
             return self._step(model, state, keys[1], same_batch, is_fit=False)
 
         return with_fast_convolutions(step)
@@ -173,6 +220,7 @@ def _conclude(
         predicted_decrease=model._predicted_decrease(proposal.step, proposal.curvature),
         was_exact=jnp.array(model._is_exact),
         wins=jnp.asarray(review._wins),
+        idle_shares=last.idle_shares,
         regime=regime._replace(objective=jnp.where(accepted, search.value, model.value)),
         descent=None,
         past=None,

@@ -47,7 +47,8 @@ class Automatic:
     3. `kronecker`.
 
     Attributes:
-        memory_budget: Bytes for the matrices of 1 and 2. Zero always gives `kronecker`.
+        memory_budget: Bytes for the matrices of 1 and 2. Zero always gives `kronecker`. The
+            optimizer's sketch of a share of the batch may also use the room of the activations.
         kronecker: The third choice. Its state is always kept, since `init` sees no batch.
     """
 

@@ -25,6 +25,8 @@ class OutputInverse(Inverse):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SketchedInverse(Inverse):
     solve_gradient: Callable[[PyTree], PyTree]
+    # With a shift so large that the sketch is a fair picture of the matrix.
+    solve_cautiously: Callable[[PyTree], PyTree]
     solve_miss: Callable[[Outputwise, PyTree], PyTree]
 
 
@@ -37,6 +39,15 @@ def can_bend(inverse: Inverse | None) -> bool:
 def solve_gradient(inverse: Inverse, gradient: PyTree) -> PyTree:
     """Return M⁻¹g for the gradient of the operator's own loss, and of any penalty."""
     return (inverse.solve_gradient if isinstance(inverse, SketchedInverse) else inverse)(gradient)
+
+
+def further_directions(inverse: Inverse | None, gradient: PyTree) -> list[PyTree]:
+    """Return what a step should consider beside M⁻¹g.
+
+    Residuals that cannot vanish make a sketch nearly singular along the gradient, and M⁻¹g then
+    points where no row looks.
+    """
+    return [inverse.solve_cautiously(gradient)] if isinstance(inverse, SketchedInverse) else []
 
 
 def bend_increment(

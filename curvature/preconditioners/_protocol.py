@@ -61,7 +61,7 @@ class Stateless:
         return None
 
     def update(self, state: None, operator: Operator, key: Array) -> None:
-        return None
+        return state
 
 
 def on_vectors_of(operator: Operator, apply: LinearMap) -> LinearMap:

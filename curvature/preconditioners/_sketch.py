@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +11,7 @@ from jax import Array, lax
 
 from curvature._core import sharding, trees
 from curvature._core.expansion import ExpandedPart, Expansion
+from curvature._core.linearize import LinearMap
 from curvature._core.probes import random_signs
 from curvature._core.problem import Outputs
 from curvature._core.trees import PyTree
@@ -72,12 +72,19 @@ class Sketch(Stateless):
         )
         raised = above_rounding(shift, sketch.kernel, params)
         # A solve from the outputs subtracts nothing, so its λ may be far smaller.
-        from_outputs, from_rows = sketch.solver(shift), sketch.solver(raised)
+        from_outputs, pivots = sketch.solver(shift)
 
-        def solve(residual: PyTree) -> PyTree:
-            scaled = scales * trees.flatten(residual) / raised
-            inside = sketch.pull(from_rows(sketch.push(scaled)))
-            return trees.unflatten(scales * (scaled - inside), residual)
+        def woodbury(shift: Array) -> LinearMap:
+            from_rows, _ = sketch.solver(shift)
+
+            def solve(residual: PyTree) -> PyTree:
+                scaled = scales * trees.flatten(residual) / shift
+                inside = sketch.pull(from_rows(sketch.push(scaled)))
+                return trees.unflatten(scales * (scaled - inside), residual)
+
+            return solve
+
+        solve = woodbury(raised)
 
         def solve_sketched(sums: Array) -> tuple[PyTree, Array]:
             """The solution is unsound, and zeroed, if residuals that no step can fit drown it."""
@@ -98,6 +105,9 @@ class Sketch(Stateless):
             # Outside the sketch M⁻¹ is 1 / λ, so further iterations would gain little.
             iterations=1,
             solve_gradient=solve_gradient,
+            # A pivot is the curvature of a row that the rows before it miss. So above the middle
+            # one, the sketch misses little.
+            solve_cautiously=woodbury(jnp.maximum(raised, jnp.median(pivots))),
             solve_miss=lambda change, step: solve_sketched(sketch.miss(change, step))[0],
         )
 
@@ -147,14 +157,15 @@ class _Sketched:
         total = self._expansion.sum(lambda piece: piece.pull(self._space.rows(spread, piece)))
         return self._scales * trees.flatten(total)
 
-    def solver(self, shift: Array) -> Callable[[Array], Array]:
-        """Return y ↦ (BBᵀ + shift)⁻¹y."""
+    def solver(self, shift: Array) -> tuple[LinearMap, Array]:
+        """Return y ↦ (BBᵀ + shift)⁻¹y, and the pivots of that matrix."""
         scales, matrix = with_unit_diagonal(
             self.kernel + jnp.diag(jnp.full_like(self.kernel[0], shift))
         )
         epsilon = trees.epsilon(self._expansion.problem.params)
         factor, _ = cholesky_with_least_jitter(matrix, _JITTER_UNITS * epsilon)
-        return lambda y: scales * linalg.cho_solve((factor, True), scales * y)
+        pivots = (jnp.diag(factor) / scales) ** 2
+        return lambda y: scales * linalg.cho_solve((factor, True), scales * y), pivots
 
     def stand_in(self, cotangents: Outputwise) -> Array:
         """Return SH^-½u, whose `pull` stands for the mean of Jᵀu."""

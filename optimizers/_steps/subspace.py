@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from curvature import Status, StoppingRule, conjugate_gradient
-from curvature.extend import PyTree, solve_gradient, trees, validation
+from curvature.extend import PyTree, further_directions, solve_gradient, trees, validation
 from optimizers._model import LocalModel
 from optimizers._steps.protocol import Proposal
 
@@ -24,7 +24,8 @@ class Subspace:
     with a coefficient that needs no tuning. That costs two tangent passes. Along negative curvature
     the model has no minimum, so the curvature's absolute value is used.
 
-    A budget of one iteration needs no product, only the tangent passes.
+    A budget of one iteration needs no product, only the tangent passes. With `Sketch`, a more
+    strongly damped solution then takes the place of the next search direction.
 
     Attributes:
         momentum: A fixed weight for the last step, dropped where the step would go uphill. It
@@ -73,7 +74,10 @@ class Subspace:
 
 def _iterate_once(model: LocalModel, memory: PyTree, momentum: float | None) -> Proposal:
     uphill = solve_gradient(model.inverse, model.gradient) if model.inverse else model.gradient
-    proposal = proposal_in_plane(best_in_plane(model, [uphill, memory], momentum), [uphill, memory])
+    vectors = [uphill, memory]
+    if momentum is None:
+        vectors += further_directions(model.inverse, model.gradient)
+    proposal = proposal_in_plane(best_in_plane(model, vectors, momentum), vectors)
     alignment = trees.dot(model.gradient, uphill)
     # With one iteration, λ shapes the step through the preconditioner.
     share = model.damping * trees.dot(uphill, uphill) / alignment
@@ -85,7 +89,7 @@ def _iterate_once(model: LocalModel, memory: PyTree, momentum: float | None) -> 
 
 
 class InPlane(NamedTuple):
-    """A step, as weights of a direction and of the last step."""
+    """A step, as weights of a direction, of the last step and of any further directions."""
 
     weights: Array
     curvature: Array
@@ -95,7 +99,7 @@ class InPlane(NamedTuple):
 def best_in_plane(
     model: LocalModel, vectors: list[PyTree], momentum: float | None = None
 ) -> InPlane:
-    """Minimize the damped model over a direction and the last step, by two tangent passes."""
+    """Minimize the damped model over a direction, the last step and any others, by tangent passes."""
     gram = model.operator.gram(vectors)
     slopes = jnp.stack([trees.dot(model.gradient, vector) for vector in vectors])
     if momentum is None:
