@@ -3,19 +3,21 @@
 import argparse
 import resource
 import sys
+from statistics import median
 
 from benchmarks import settings
 from benchmarks.contestants import CONTESTANTS
 from benchmarks.race import checkpoints, machine
 from benchmarks.report import RESULTS, markdown_table
-from benchmarks.runner import Runner
+from benchmarks.runner import Point, Runner
 from benchmarks.tasks import hard_pdes
 
 _PAGE = RESULTS / "pdes.md"
-_HEADER = "Arguments", "Last error", "Seconds", "Steps", "Compilation, s", "Peak GB", "Machine"
+_HEADER = "Arguments", "Last errors", "Seconds", "Steps", "Compilation, s", "Peak GB", "Machine"
 _INTRODUCTION = """# Hard PDEs
 
-Each row is one run of `python -m benchmarks.pdes ARGUMENTS`. Rows were not interleaved."""
+Each row is from `python -m benchmarks.pdes ARGUMENTS`: the last error with each seed, and the
+median seconds and steps. Rows were not interleaved."""
 
 
 def _arguments() -> argparse.Namespace:
@@ -29,7 +31,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--float32", action="store_true")
     parser.add_argument("--seconds", type=float, default=120)
     parser.add_argument("--target", type=float, default=0, help="stops the run at this error")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seeds", type=int, default=3)
     return parser.parse_args()
 
 
@@ -40,28 +42,34 @@ def _record(row: list[str]) -> None:
     _PAGE.write_text(f"{_INTRODUCTION}\n\n{markdown_table(_HEADER, sorted(rows.values()))}\n")
 
 
+def _finish(runner: Runner, target: float) -> Point:
+    for progress in checkpoints(runner.budget, runner.task.slice_seconds):
+        point = runner.advance(progress)
+        print("  ".join(f"{name} {value:<9.3g}" for name, value in point.items()), flush=True)
+        if point["error"] <= target:
+            break
+    return point
+
+
 def main() -> None:
     args = _arguments()
     equation, hidden = hard_pdes.EQUATIONS[args.equation], [args.width] * args.layers
     task = hard_pdes.build(equation, hidden, args.points, args.plain, not args.float32)
     is_listed = args.contestant in settings.lineup(args.equation)
     chosen = settings.best(args.equation, args.contestant) if is_listed else {}
-    runner = Runner(task, args.contestant)
-    facts = runner.start(args.seed, chosen, args.seconds)
-    for progress in checkpoints(args.seconds, task.slice_seconds):
-        point = runner.advance(progress)
-        print("  ".join(f"{name} {value:<9.3g}" for name, value in point.items()), flush=True)
-        if point["error"] <= args.target:
-            break
+    runner, ends = Runner(task, args.contestant), []
+    for seed in range(args.seeds):
+        facts = runner.start(seed, chosen, args.seconds)
+        ends.append(_finish(runner, args.target))
     # macOS counts bytes, and Linux kibibytes.
     unit = 1 if sys.platform == "darwin" else 1024
     peak = unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     _record(
         [
             f"`{' '.join(sys.argv[1:])}`",
-            f"{point['error']:.1e}",
-            f"{point['seconds']:.0f}",
-            f"{point['steps']}",
+            ", ".join(f"{end['error']:.1e}" for end in ends),
+            f"{median(end['seconds'] for end in ends):.0f}",
+            f"{median(end['steps'] for end in ends):.0f}",
             f"{facts['compile_seconds']:.1f}",
             f"{peak / 1e9:.1f}",
             f"{machine()}, JAX {facts['jax']}",

@@ -10,7 +10,9 @@ from benchmarks.contestants.stepper import Stepper, jitted
 from benchmarks.tasks.task import PyTree, Task
 
 
-def soap(task: Task, inverse_period: int, batch_size: int | None = None) -> Stepper:
+def soap(
+    task: Task, inverse_period: int, batch_size: int | None = None, draw_period: int | None = None
+) -> Stepper:
     """opttx preconditions only matrices, so it gets each kernel as (fan-in, fan-out)."""
     like = task.init(0)
 
@@ -32,6 +34,7 @@ def soap(task: Task, inverse_period: int, batch_size: int | None = None) -> Step
         after, _ = optimizer.step(train_state(params, state), batch, {"learning_rate": rate})
         return as_given(after.params), after.opt_state
 
-    return jitted(
-        task, batch_size, lambda p: optimizer.init(train_state(p, None)).opt_state, update
-    )
+    def init(params: PyTree) -> PyTree:
+        return optimizer.init(train_state(params, None)).opt_state
+
+    return jitted(task, batch_size, init, update, draw_period=draw_period)

@@ -15,6 +15,8 @@ class Carry(NamedTuple):
     params: PyTree
     state: PyTree
     step: Array | int
+    # The points in use, if they last for several steps.
+    batch: PyTree = None
 
 
 class Stepper(NamedTuple):
@@ -51,21 +53,27 @@ def jitted(
     init: Callable[[PyTree], PyTree],
     update: Callable[[PyTree, PyTree, PyTree, Array], tuple[PyTree, PyTree]],
     has_long_steps: bool = False,
+    draw_period: int | None = None,
 ) -> Stepper:
     """Compile `update(params, state, batch, rate) -> params, state` with the batch's sampling."""
 
     def first_carry(params: PyTree, source: Source) -> Carry:
         # Copies, since a buffer can be donated only once. Strong types, or step 2 compiles anew.
-        carry = Carry(params, init(params), jnp.int32(0))
+        carry = Carry(params, init(params), jnp.int32(0), task.data if draw_period else None)
         return jax.tree.map(lambda leaf: jnp.array(leaf, jnp.result_type(leaf)), carry)
 
     def step(carry: Carry, source: Source, rate: Array) -> Carry:
-        if task.draw is None:
-            batch = task.sample(source, carry.step, batch_size)
-        else:
+        def draw() -> PyTree:
+            if task.draw is None:
+                return task.sample(source, carry.step, batch_size)
             key = jax.random.fold_in(jax.random.key(source.order[0]), carry.step)
-            batch = task.draw(key, carry.params)
-        return Carry(*update(carry.params, carry.state, batch, rate), carry.step + 1)
+            return task.draw(key, carry.params)
+
+        kept = None
+        if draw_period:
+            kept = jax.lax.cond(carry.step % draw_period == 0, draw, lambda: carry.batch)
+        batch = draw() if kept is None else kept
+        return Carry(*update(carry.params, carry.state, batch, rate), carry.step + 1, kept)
 
     def loop(carry: Carry, source: Source, rate: Array, count: Array) -> Carry:
         return jax.lax.fori_loop(0, count, lambda _, c: step(c, source, rate), carry)

@@ -23,6 +23,8 @@ WIDTH, LAYERS, POINTS = 20, 4, 2500
 _POINTS_ON_SIDES = 500
 # Features that start out sharper than usual, and spread over the rectangle, fit sooner.
 _FIRST_KERNEL, _FIRST_BIAS = 3.0, 1.5
+# Later layers that start out weaker leave a smoother fit, whose last digits come sooner.
+_HIDDEN_KERNEL, _LAST_KERNEL = 0.7, 0.1
 # Where a term holds: sides of the rectangle, each an axis and an end of it. No side means inside.
 _START, _END, _LEFT, _RIGHT = (0, 0), (0, 1), (1, 0), (1, 1)
 
@@ -180,11 +182,14 @@ def build(
         return network(params, jnp.stack(inputs))
 
     def init(seed: int) -> list[Layer]:
-        first, *rest = init_mlp((3 if equation.is_wrapped else 2, *hidden, 1), seed)
-        if not is_plain:
-            biases = jnp.asarray(np.random.default_rng([seed, 1]).normal(size=hidden[0]))
-            first = {"kernel": _FIRST_KERNEL * first["kernel"], "bias": _FIRST_BIAS * biases}
-        return [first, *rest]
+        layers = init_mlp((3 if equation.is_wrapped else 2, *hidden, 1), seed)
+        if is_plain:
+            return layers
+        gains = _FIRST_KERNEL, *(len(hidden) - 1) * [_HIDDEN_KERNEL], _LAST_KERNEL
+        for layer, gain in zip(layers, gains, strict=True):
+            layer["kernel"] *= gain
+        layers[0]["bias"] += _FIRST_BIAS * np.random.default_rng([seed, 1]).normal(size=hidden[0])
+        return layers
 
     def residuals(term: Term, params: list[Layer], points: Array) -> Array:
         t, x, weights = points.T
