@@ -137,6 +137,8 @@ def hessian_free(
     is_usual &= adapts_quickly
     solve = Solve(preconditioner, stopping_rule, step_rule or LastIterate(), first_damping)
     descend = Descend(first_damping, has_line_search=line_search is not None)
+    # A share stands for the batch only in a mean, and only a search can refuse its step.
+    is_share_fair = reduction == "mean" and line_search is not None
     algorithm = Algorithm(
         objective=objective,
         learning_rate=learning_rate,
@@ -144,7 +146,7 @@ def hessian_free(
         solve=solve,
         recall=Recall(solve) if is_usual else None,
         descend=descend if is_usual and may_descend(preconditioner) else None,
-        takes_shares=is_usual and isinstance(preconditioner, Automatic) and line_search is not None,
+        takes_shares=is_usual and is_share_fair and isinstance(preconditioner, Automatic),
         line_search=line_search or NoSearch(),
         damping_rule=damping_rule,
     )

@@ -8,7 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
+from curvature import Status
 from curvature.extend import (
     PyTree,
     entries_computed,
@@ -98,9 +100,14 @@ class FollowWhole:
 
 
 def share_or_whole(
-    on_share: Callable[[], Step], on_whole: Callable[[], Step], value: Array, idle_shares: Array
+    on_share: Callable[[], Step],
+    on_whole: Callable[[], Step],
+    value: Array,
+    rate: ArrayLike,
+    state: HessianFreeState,
 ) -> Step:
     """Step on a share until shares have stopped paying. `value` is the whole objective."""
+    idle_shares = state.last_step.idle_shares
 
     def counted() -> Step:
         updates, after = on_share()
@@ -110,6 +117,8 @@ def share_or_whole(
         idle = jnp.where(after.info.accepted & has_paid, 0, idle_shares + 1)
         # λ rose in vain, and on a stream it would be slow to come down again.
         damping = after.damping / jnp.where(idle < _PATIENCE, 1, _RISE**_PATIENCE)
+        is_evidence = (rate != 0) & (after.info.cg_status != Status.NON_FINITE)
+        damping, idle = trees.select(is_evidence, (damping, idle), (state.damping, idle_shares))
         return updates, after._replace(damping=damping, last_step=last._replace(idle_shares=idle))
 
     # A share may miss the example that spoils a batch, which must leave no trace.

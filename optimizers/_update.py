@@ -110,7 +110,8 @@ class Algorithm:
             # Linearizing again keeps the whole batch's activations out of the other branch.
             lambda: on(model_with()),
             whole.value,
-            state.last_step.idle_shares,
+            rate_at(self.learning_rate, state.count),
+            state,
         )
 
     def init(self, params: PyTree) -> HessianFreeState:
@@ -181,8 +182,8 @@ class Algorithm:
             model = model_with()
             if isinstance(state, Slope):
                 return trees.zeros_like(params), state._replace(gradient=model.gradient)
-            given = grads, keywords.get("value_fn"), keywords.get("curvature_batch")
-            if self.takes_shares and not jax.tree.leaves(given):
+            is_plain = all(keywords.get(name) is None for name in ("value_fn", "curvature_batch"))
+            if self.takes_shares and is_plain and not jax.tree.leaves(grads):
                 return self._step_on_share(model, model_with, state, keys, same_batch)
             return self._step(model, state, keys[1], same_batch, is_fit=False)
 

@@ -99,7 +99,7 @@ class InPlane(NamedTuple):
 def best_in_plane(
     model: LocalModel, vectors: list[PyTree], momentum: float | None = None
 ) -> InPlane:
-    """Minimize the damped model over a direction, the last step and any others, by tangent passes."""
+    """Minimize the damped model over a direction, the last step and any others, at a pass each."""
     gram = model.operator.gram(vectors)
     slopes = jnp.stack([trees.dot(model.gradient, vector) for vector in vectors])
     if momentum is None:

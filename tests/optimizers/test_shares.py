@@ -22,8 +22,12 @@ X, TRUTH, NOISE = (
 SMALL = Automatic(memory_budget=2**19)
 
 
-def stepper(forward_fn, loss_fn):
-    optimizer = optimizers.hessian_free(forward_fn, loss_fn, preconditioner=SMALL)
+def squared_error(outputs, batch):
+    return jnp.mean((outputs - batch["y"]) ** 2)
+
+
+def stepper(forward_fn, loss_fn, **options):
+    optimizer = optimizers.hessian_free(forward_fn, loss_fn, preconditioner=SMALL, **options)
 
     @jax.jit
     def step(params, state, batch):
@@ -35,13 +39,7 @@ def stepper(forward_fn, loss_fn):
 
 @functools.cache
 def linear_fit():
-    lengths = set()
-
-    def forward_fn(params, batch):
-        lengths.add(len(batch["x"]))
-        return batch["x"] @ params
-
-    return *stepper(forward_fn, lambda y, batch: jnp.mean((y - batch["y"]) ** 2)), lengths
+    return stepper(lambda params, batch: batch["x"] @ params, squared_error)
 
 
 def fit(state, step, y, steps):
@@ -57,22 +55,25 @@ def fit(state, step, y, steps):
 
 
 def test_shares_alone_solve_a_consistent_system():
-    state, step, lengths = linear_fit()
+    state, step = linear_fit()
+    _, first = fit(state, step, X @ TRUTH, 1)
+    whole_gradient = 2 * X.T @ X @ TRUTH / POINTS
+    assert 1.05 < first.info.gradient_norm / np.linalg.norm(whole_gradient) < 1.5
     params, state = fit(state, step, X @ TRUTH, 30)
-    assert 255 in lengths
     assert state.last_step.idle_shares < 12
     assert_close(params, TRUTH, 1e-5)
 
 
 def test_the_whole_batch_takes_over_where_shares_would_fit_noise():
-    state, step, _ = linear_fit()
+    state, step = linear_fit()
     y = X @ TRUTH + NOISE
-    params, _ = fit(state, step, y, 80)
+    params, state = fit(state, step, y, 80)
+    assert state.last_step.idle_shares == 12
     assert_close(params, np.linalg.lstsq(X, y)[0], 1e-6)
 
 
 def test_one_bad_example_leaves_no_trace_although_most_shares_would_miss_it():
-    state, step, _ = linear_fit()
+    state, step = linear_fit()
     params, before = fit(state, step, X @ TRUTH, 2)
     for spoiled in range(3):
         y = np.where(np.arange(POINTS) == spoiled, np.nan, X @ TRUTH)
@@ -95,8 +96,20 @@ def test_examples_that_depend_on_their_neighbours_still_reach_the_solution():
     def forward_fn(params, batch):
         return jnp.roll(batch["x"] @ params, 1)
 
-    state, step = stepper(forward_fn, lambda z, batch: jnp.mean((z - batch["y"]) ** 2))
+    state, step = stepper(forward_fn, squared_error)
     params, batch = np.zeros(SIZE), {"x": X, "y": np.roll(X @ TRUTH, 1)}
     for _ in range(80):
         params, state = step(params, state, batch)
     assert_close(params, TRUTH, 1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cause", ["zero_rate", "infinite_slope"])
+def test_steps_that_show_nothing_do_not_count_against_shares(cause):
+    def forward_fn(params, batch):
+        return batch["x"] @ (jnp.sqrt(params) if cause == "infinite_slope" else params)
+
+    rate = 0.0 if cause == "zero_rate" else 1.0
+    state, step = stepper(forward_fn, squared_error, learning_rate=rate, init_damping=3.0)
+    params, state = fit(state, step, X @ TRUTH, 13)
+    assert (state.damping, state.last_step.idle_shares, abs(params).max()) == (3, 0, 0)
