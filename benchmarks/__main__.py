@@ -12,9 +12,10 @@ def main() -> None:
     parser = arguments.parser(__doc__)
     arguments.add_selection(parser, [*TASKS, "nist"])
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--finalists", type=int, help="how many go on after the first seed")
     args = parser.parse_args()
     for task, names in arguments.selection(args):
-        race(task, names, args.seeds, args.data, args.kfac_python)
+        race(task, names, args.seeds, args.data, args.kfac_python, args.finalists)
         report.main()
     if "nist" in args.tasks:
         command = [sys.executable, "-m", "benchmarks.nist", "--data", args.data]

@@ -1,6 +1,7 @@
 """Run contestants in alternating time slices, so that a machine's drift hits them all alike."""
 
 import json
+import math
 import os
 import platform
 from contextlib import ExitStack
@@ -9,6 +10,7 @@ from typing import Any
 
 from benchmarks import settings
 from benchmarks.contestants import CONTESTANTS
+from benchmarks.runner import Point
 from benchmarks.worker import Worker
 
 CURVES = Path(__file__).with_name("curves")
@@ -21,8 +23,18 @@ def checkpoints(seconds: float, slice_seconds: float) -> list[float]:
     return [end / slices for end in sorted((*early, *range(slices + 1)))]
 
 
-def race(task: str, names: list[str], seeds: int, data: Path, kfac_python: Path | None) -> None:
-    """Race on one task, and replace its file of curves after each seed."""
+def race(
+    task: str,
+    names: list[str],
+    seeds: int,
+    data: Path,
+    kfac_python: Path | None,
+    finalists: int | None = None,
+) -> None:
+    """Race on one task, and replace its file of curves after each seed.
+
+    Only the `finalists` with the best score on the first seed run on the others.
+    """
     chosen = {name: settings.best(task, name) for name in names}
     results: dict[str, Any] = {}
     with ExitStack() as stack:
@@ -33,15 +45,22 @@ def race(task: str, names: list[str], seeds: int, data: Path, kfac_python: Path 
                 results.setdefault(name, {**facts, "settings": chosen[name], "curves": []})
                 results[name]["curves"].append([])
             # A contestant with a longer budget takes longer slices, and so spans the same period.
-            seconds = results[names[0]]["budget"] / CONTESTANTS[names[0]].time_factor
+            seconds = facts["budget"] / CONTESTANTS[name].time_factor
             for progress in checkpoints(seconds, facts["slice_seconds"]):
                 for name, worker in workers.items():
                     results[name]["curves"][seed].append(worker.advance(progress))
-            for name in names:
+            for name in workers:
                 print(f"{task}, seed {seed}, {name}: {results[name]['curves'][-1][-1]}", flush=True)
             CURVES.mkdir(exist_ok=True)
             record = {"seconds": seconds, "machine": machine(), "contestants": results}
             (CURVES / f"{task}.json").write_text(json.dumps(record))
+            ranking = sorted(workers, key=lambda name: _first_score(results[name]["curves"][0][-1]))
+            workers = {name: workers[name] for name in workers if name in ranking[:finalists]}
+
+
+def _first_score(point: Point) -> float:
+    _, _, score, *_ = point.values()
+    return math.inf if math.isnan(score) else score
 
 
 def machine() -> str:

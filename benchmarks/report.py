@@ -39,6 +39,8 @@ def _scores(entry: Entry, score: str, seconds: float) -> list[float]:
 
 def _standings(race: Race) -> str:
     def spread(values: list[float]) -> str:
+        if len(values) == 1:
+            return f"{values[0]:.3g} (one seed)"
         return f"{median(values):.3g} ({min(values):.3g} to {max(values):.3g})"
 
     def pace(entry: Entry) -> float:
@@ -62,6 +64,8 @@ def _standings(race: Race) -> str:
 
 def _comparison(ours: Entry, peer: Entry, score: str) -> list[str]:
     """Compare seed by seed: the peer's last score, our time to it, and the ratio at equal time."""
+    seeds = min(len(ours["curves"]), len(peer["curves"]))
+    ours, peer = (entry | {"curves": entry["curves"][:seeds]} for entry in (ours, peer))
     targets = _scores(peer, score, peer["budget"])
     times = [time_to(c, score, target) for c, target in zip(ours["curves"], targets, strict=True)]
     time = median(times)
@@ -109,7 +113,7 @@ def _plot(task: str, race: Race) -> Figure:
 
 
 def _page(task: str, race: Race) -> str:
-    seeds = len(next(iter(race["contestants"].values()))["curves"])
+    seeds = max(len(entry["curves"]) for entry in race["contestants"].values())
     parts = [
         f"# {task}",
         f"Medians and ranges over {seeds} seeds, on {race['machine']}.",
