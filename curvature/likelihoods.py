@@ -11,6 +11,7 @@ counts with its largest weight, so masking gives what removing the padding would
 
 import abc
 import dataclasses
+import math
 import warnings
 from collections.abc import Callable
 
@@ -45,6 +46,9 @@ class Likelihood(abc.ABC):
     def _divergence(self, anchor: PyTree, outputs: PyTree) -> PyTree:
         """Return KL(anchor ‖ outputs) for each variable, up to terms linear in the outputs."""
 
+    def _check_output(self, shape: tuple[int, ...]) -> None:  # noqa: B027
+        """Catch mistakes, given the shape of an output that has a row for each example."""
+
     def _sample_scores(self, draw: _Draw, outputs: PyTree) -> PyTree:
         """Return ∂ log p(y | outputs) / ∂ outputs for a drawn y, broadcast to all variables."""
         raise TypeError(
@@ -55,6 +59,14 @@ class Likelihood(abc.ABC):
 @dataclasses.dataclass(frozen=True)
 class Categorical(Likelihood):
     """Logits on the last axis: F = diag(p) − ppᵀ. A logit of −∞ masks its class."""
+
+    def _check_output(self, shape: tuple[int, ...]) -> None:
+        if shape[1:] == (1,) or (len(shape) == 1 and shape[0] > 1):
+            warnings.warn(
+                f"Categorical takes the last axis of logits of shape {shape} for the classes, but "
+                "there seems to be one logit for each example. For two classes, use Bernoulli.",
+                stacklevel=2,
+            )
 
     def _divergence(self, anchor: PyTree, outputs: PyTree) -> PyTree:
         # In natural parameters the Fisher matrix is the Hessian of the log-partition function.
@@ -96,6 +108,15 @@ class Gaussian(Likelihood):
         if is_known and not np.all(np.asarray(self.variance) > 0):
             raise ValueError(f"variance is {self.variance!r}. Pass a positive number.")
 
+    def _check_output(self, shape: tuple[int, ...]) -> None:
+        own = jnp.shape(self.variance)
+        if len(own) == len(shape) and own[0] not in (1, shape[0]):
+            raise ValueError(
+                f"variance has shape {own}, but outputs of shape {shape} were given to it. It is "
+                "not split with the batch. Put each example's standard deviation in the batch, and "
+                "divide the outputs by it in forward_fn."
+            )
+
     def _divergence(self, anchor: PyTree, outputs: PyTree) -> PyTree:
         def divergence(old: Array, new: Array) -> Array:
             return jnp.real((new - old) * jnp.conj(new - old)) / (2 * self._variance_of(new))
@@ -113,11 +134,13 @@ class Gaussian(Likelihood):
 
     def _variance_of(self, mean: Array) -> ArrayLike:
         own, shape = jnp.shape(self.variance), jnp.shape(mean)
-        if len(own) < len(shape) and jnp.broadcast_shapes(shape, own) != shape:
+        spread = jnp.broadcast_shapes(shape, own)
+        is_crossed = math.prod(spread) > max(math.prod(shape), math.prod(own))
+        if is_crossed or (len(own) < len(shape) and spread != shape):
             warnings.warn(
-                f"A variance of shape {own} spreads outputs of shape {shape} over "
-                f"{jnp.broadcast_shapes(shape, own)}, so each counts several times. If "
-                "it has an entry for each example, give it as many axes as the outputs.",
+                f"A variance of shape {own} spreads outputs of shape {shape} over {spread}, so "
+                "each counts several times. If it has an entry for each example, give it as many "
+                "axes as the outputs.",
                 stacklevel=2,
             )
         return self.variance

@@ -102,7 +102,8 @@ def main(load: Callable[[], Checkpoint] = download, steps: int = 12) -> curvatur
         rtol=0.01,
         form=functools.partial(curvature.kronecker, num_samples=16),
     )
-    for sentence, values, residual, _, products in zip(SENTENCES, *scores, strict=True):
+    answers = scores.values, scores.residual_norms, scores.iterations
+    for sentence, values, residual, products in zip(SENTENCES, *answers, strict=True):
         print(f"{sentence}  ({products} products, residual {residual:.3f})")
         for index in np.argsort(-values)[:3]:
             print(f"{values[index]:10.2f}  {LINES[index]}")

@@ -18,7 +18,7 @@ from optimizers._fit.losses import Cauchy, Huber, SoftL1
 from optimizers._fit.minimize import FitResult, minimize
 from optimizers._fit.result import LeastSquaresResult
 from optimizers._hessian_free import hessian_free, martens_hessian_free
-from optimizers._kronecker_descent import kronecker_descent
+from optimizers._kronecker_descent import KroneckerDescentState, kronecker_descent
 from optimizers._migration import migrate_state
 from optimizers._model import LocalModel
 from optimizers._search.armijo import Armijo
@@ -44,6 +44,7 @@ __all__ = [
     "HessianFreeInfo",
     "HessianFreeState",
     "Huber",
+    "KroneckerDescentState",
     "LeastSquaresResult",
     "LevenbergMarquardt",
     "LineSearch",

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jax import Array, lax
 import curvature
 from curvature.extend import Problem, PyTree, anchored, trees, validation
 from optimizers._curvatures import Function
-from optimizers._state import HessianFreeState
+from optimizers._state import HessianFreeState, Learned, Sizes
 from optimizers._update import Algorithm
 
 # `init` sees no outputs, so the state has room for this many terms.
@@ -40,20 +40,6 @@ class BalanceTerms:
 
     def __post_init__(self) -> None:
         validation.check_fraction("smoothing", self.smoothing)
-
-
-class Sizes(NamedTuple):
-    """The running mean of each term's log nᵢ, and how many steps have measured it."""
-
-    logs: Array
-    counts: Array
-
-
-class Learned(NamedTuple):
-    """Takes the place of the preconditioner's state, so that other states keep their layout."""
-
-    preconditioner: PyTree
-    sizes: Sizes
 
 
 @dataclasses.dataclass(frozen=True)

@@ -52,7 +52,8 @@ def kronecker_descent(
     1.00
 
     Args:
-        learning_rate: A number or a schedule. 1, or a schedule that falls from 1, suits any model.
+        learning_rate: A number or a schedule. 1, or a schedule that falls from 1, needs no tuning
+            as a rule. A recurrent network with a long memory wants less.
         weight_decay: Decoupled, as AdamW's: a step subtracts learning_rate·weight_decay·θ. With a
             rate of 1, it stands for AdamW's rate times its decay, such as 1e-4.
         weight_decay_mask: A boolean for each leaf that decays, or a function that returns them.

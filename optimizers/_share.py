@@ -103,6 +103,7 @@ def share_or_whole(
     on_share: Callable[[], Step],
     on_whole: Callable[[], Step],
     value: Array,
+    share_value: Array,
     rate: ArrayLike,
     state: HessianFreeState,
 ) -> Step:
@@ -121,5 +122,7 @@ def share_or_whole(
         damping, idle = trees.select(is_evidence, (damping, idle), (state.damping, idle_shares))
         return updates, after._replace(damping=damping, last_step=last._replace(idle_shares=idle))
 
-    # A share may miss the example that spoils a batch, which must leave no trace.
-    return lax.cond((idle_shares < _PATIENCE) & jnp.isfinite(value), counted, on_whole)
+    # A share may miss the example that spoils a batch, which must leave no trace. And a loss that
+    # cuts its terms out of one array may take the mean of nothing on a share.
+    is_usable = jnp.isfinite(value + share_value)
+    return lax.cond((idle_shares < _PATIENCE) & is_usable, counted, on_whole)

@@ -17,7 +17,7 @@ class HessianFreeInfo(NamedTuple):
         reduction_ratio: Actual over predicted decrease, for the first length that was tried. It is
             0 after NaN or ∞, and 1 for a step too short to measure. A step that made no product
             predicts by its slope alone.
-        cg_iterations: The number of CG iterations.
+        cg_iterations: The number of CG iterations. A step of descent counts as one.
         cg_status: A `curvature.Status`. `NON_FINITE` also marks a bad loss or gradient.
         gradient_norm: The norm of the gradient, without weight decay. A step on a share of a very
             large batch reports the share's.
@@ -66,7 +66,7 @@ class HessianFreeState(NamedTuple):
         count: The number of updates, refused ones included; a schedule is read at this count.
         damping: λ. With `init_damping=None` it is zero until the first step has set it.
         last_step: Opaque. Save it with the rest; its fields are not public.
-        preconditioner_state: The preconditioner's own state.
+        preconditioner_state: The preconditioner's own state. With `balance`, it is opaque.
         info: A `HessianFreeInfo`.
     """
 
@@ -75,6 +75,20 @@ class HessianFreeState(NamedTuple):
     last_step: Memory
     preconditioner_state: PyTree
     info: HessianFreeInfo
+
+
+class Sizes(NamedTuple):
+    """For `BalanceTerms`: the running mean of each log nᵢ, and how many steps have measured it."""
+
+    logs: Array
+    counts: Array
+
+
+class Learned(NamedTuple):
+    """Takes the place of the preconditioner's state, so that other states keep their layout."""
+
+    preconditioner: PyTree
+    sizes: Sizes
 
 
 class LastStep(NamedTuple):

@@ -27,7 +27,7 @@ from optimizers._objective import Objective, as_update
 from optimizers._recall import Recall, no_past
 from optimizers._search.protocol import LineSearch, SearchResult
 from optimizers._share import FollowWhole, Guarded, share_of, share_or_whole, with_spare_room
-from optimizers._state import HessianFreeInfo, HessianFreeState, LastStep, Memory
+from optimizers._state import HessianFreeInfo, HessianFreeState, LastStep, Learned, Memory
 from optimizers._steps.protocol import Proposal
 
 
@@ -110,6 +110,7 @@ class Algorithm:
             # Linearizing again keeps the whole batch's activations out of the other branch.
             lambda: on(model_with()),
             whole.value,
+            model.value,
             rate_at(self.learning_rate, state.count),
             state,
         )
@@ -119,7 +120,7 @@ class Algorithm:
         is_probe = not jax.tree.leaves(params)
         params = params if is_probe else validation.checked_params(params)
         working, dtype = trees.to_real(params), trees.scalar_dtype(params)
-        # The layout depends on this part alone, so a checkpoint outlasts a change of the others.
+        # The layout depends on no other part, so a checkpoint outlasts a change of those.
         preconditioner = self.solve.preconditioner
 
         # Every field gets a buffer of its own, so that the state can be donated.
@@ -162,6 +163,10 @@ class Algorithm:
         if params is None:
             raise ValueError("update needs params. Call update(grads, state, params, batch=batch).")
         params = validation.checked_params(params)
+        if isinstance(state.preconditioner_state, Learned):
+            raise ValueError(
+                "state was made with balance. Start from this optimizer's init(params)."
+            )
         if isinstance(state.last_step, LastStep):
             state = migrate_state(state, self.init(params))
         # A state restored from a checkpoint holds NumPy arrays.

@@ -13,6 +13,13 @@ import optimizers
 
 RECORD = Path(__file__).with_name("public_api.txt")
 MODULES = curvature, curvature.likelihoods, curvature.preconditioners, optimizers
+BUILT_BY_THE_LIBRARY = (
+    curvature.Form,
+    curvature.Influence,
+    curvature.Posterior,
+    optimizers.LeastSquaresResult,
+    optimizers.LocalModel,
+)
 OPERATIONS = {
     f"__{name}__"
     for name in ("call", "matmul", "add", "radd", "sub", "mul", "rmul", "truediv", "neg")
@@ -47,8 +54,7 @@ def describe_class(name, cls):
         yield from (f"{name}.{member.name} = {member.value}" for member in cls)
         return
     is_protocol = any(base.__name__ == "Protocol" for base in cls.__bases__)
-    if cls is optimizers.LocalModel:
-        # Only the optimizer builds it.
+    if cls in BUILT_BY_THE_LIBRARY:
         yield from (f"{name}.{field}" for field in signature_of(cls).parameters)
     else:
         yield name if is_protocol else f"{name}{signature_of(cls)}"

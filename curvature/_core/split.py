@@ -49,7 +49,7 @@ def map_examples(
 
 def varying_as(tree: PyTree, models: PyTree) -> PyTree:
     """Mark values as each device's own, along all `shard_map` axes over which a model varies."""
-    axes = frozenset().union(*(_varying_axes(x) for x in jax.tree.leaves(models) if is_array(x)))
+    axes = frozenset().union(*(varying_axes(x) for x in jax.tree.leaves(models) if is_array(x)))
     return jax.tree.map(lambda leaf: _marked_varying(leaf, axes), tree)
 
 
@@ -92,7 +92,7 @@ class Split:
         if axis_name is not None:
             self.axes = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
         self.devices = _count_devices(self.axes)
-        self._tracked_axes = [a for a in self.axes if a in _varying_axes(lax.axis_index(a))]
+        self._tracked_axes = [a for a in self.axes if a in varying_axes(lax.axis_index(a))]
         counts = example_counts(self.batch)
         if counts and not any(counts.values()):
             raise ValueError(
@@ -148,8 +148,8 @@ class Split:
 
     def check_covers(self, loss: Array, params: PyTree) -> None:
         """Refuse a loss that differs along an axis over which JAX, not we, would sum."""
-        unnamed = _varying_axes(loss).difference(
-            self.axes, *map(_varying_axes, jax.tree.leaves(params))
+        unnamed = varying_axes(loss).difference(
+            self.axes, *map(varying_axes, jax.tree.leaves(params))
         )
         if unnamed:
             axes = (*self.axes, *sorted(unnamed, key=str))
@@ -242,7 +242,7 @@ def _zeros_of_type(aval: jax.core.ShapedArray) -> Array:
 
 
 def _marked_varying(leaf: Array, axes: Iterable[Hashable]) -> Array:
-    missing = tuple(axis for axis in axes if axis not in _varying_axes(leaf))
+    missing = tuple(axis for axis in axes if axis not in varying_axes(leaf))
     return lax.pcast(leaf, missing, to="varying") if missing else leaf
 
 
@@ -251,7 +251,7 @@ def _as_jax_array(leaf: Any) -> Any:
     return jnp.asarray(leaf) if is_numeric else leaf
 
 
-def _varying_axes(value: Array) -> frozenset[Hashable]:
+def varying_axes(value: Array) -> frozenset[Hashable]:
     return jax.typeof(value).manual_axis_type.varying
 
 

@@ -74,7 +74,7 @@ def check_nonnegative(name: str, value: Any) -> None:
 
 def check_fraction(name: str, value: Any) -> None:
     check_nonnegative(name, value)
-    if not isinstance(value, jax.core.Tracer) and value > 1:
+    if not isinstance(value, jax.core.Tracer) and float(value) > 1:
         raise ValueError(f"{name} is {value}. Pass a number between 0 and 1.")
 
 
@@ -86,7 +86,7 @@ def checked_count(name: str, value: Any, minimum: int = 1) -> int:
             f"optax.inject_hyperparams, add {name!r} to static_args."
         )
     is_integer = np.ndim(value) == 0 and np.issubdtype(np.asarray(value).dtype, np.integer)
-    if not is_integer or value < minimum:
+    if not is_integer or int(value) < minimum:
         raise ValueError(f"{name} is {value!r}. Pass an integer, {minimum} or more.")
     return int(value)
 

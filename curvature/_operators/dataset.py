@@ -70,7 +70,7 @@ class Dataset:
         is_empty = True
         for batch in batches:
             is_empty = False
-            yield jax.tree.map(_as_array, batch)
+            yield jax.tree.map_with_path(_as_array, batch)
         if is_empty:
             raise ValueError("The Dataset gave no batches. Its __iter__ must start over.")
 
@@ -79,9 +79,28 @@ def joined_over(batch: PyTree, fn: Callable[[PyTree], PyTree]) -> PyTree:
     """Return `fn(batch)` or, for a `Dataset`, join the rows that `fn` gives for its batches."""
     if not isinstance(batch, Dataset):
         return fn(batch)
-    # Waiting for each batch keeps the device's queue from holding them all.
-    results = [sharding.replicated(jax.block_until_ready(fn(each))) for each in batch._read()]
+    results = []
+    for each in batch._read():
+        # Waiting for each batch keeps the device's queue from holding them all.
+        results.append(sharding.replicated(jax.block_until_ready(fn(each))))
+        lengths = set(example_counts(each).values())
+        for rows in jax.tree.leaves(results[-1]):
+            if not rows.ndim or len(rows) not in lengths:
+                raise ValueError(
+                    f"An output of shape {rows.shape} has no row for each example, so those of a "
+                    "Dataset's batches cannot be joined. Broadcast it to the examples."
+                )
     return jax.tree.map(lambda *rows: jnp.concatenate(rows), *results)
+
+
+def check_keeps_order(batch: PyTree, line: str) -> None:
+    if isinstance(batch, Dataset):
+        first, again = (jax.tree.leaves(next(batch._read(), None)) for _ in range(2))
+        if not all(map(functools.partial(jnp.array_equal, equal_nan=True), first, again)):
+            raise ValueError(
+                f"The Dataset began with another batch when it was read again, so {line} of the "
+                "values would belong to no example. Switch off shuffling and augmentation."
+            )
 
 
 class BatchTerms(NamedTuple):
@@ -181,9 +200,15 @@ def _count(batch: PyTree) -> int:
     return next((count for count in example_counts(batch).values() if count), 1)
 
 
-def _as_array(leaf: Any) -> Array:
-    # Going through NumPy admits the tensors of other libraries' loaders.
-    return leaf if isinstance(leaf, Array) else jnp.asarray(np.asarray(leaf))
+def _as_array(path: jax.tree_util.KeyPath, leaf: Any) -> Array:
+    try:
+        # Going through NumPy admits the tensors of other libraries' loaders.
+        return leaf if isinstance(leaf, Array) else jnp.asarray(np.asarray(leaf))
+    except TypeError as error:
+        raise TypeError(
+            f"batch{jax.tree_util.keystr(path)} holds no numbers, but every leaf of a Dataset's "
+            "batches is traced. Leave it out of them."
+        ) from error
 
 
 def _refuse_tracers(*values: PyTree) -> None:

@@ -27,6 +27,7 @@ def exact_fisher_loss(likelihood: Likelihood, reduction: Reduction) -> AnchoredL
     _check_likelihood(likelihood)
 
     def loss(outputs: PyTree, anchor: PyTree, part: Part) -> Any:
+        _check_outputs(likelihood, outputs, part)
         terms = jax.tree.leaves(likelihood._divergence(anchor, outputs))
         if isinstance(likelihood, FromKL):
             _check_not_reduced(terms, outputs, part)
@@ -47,6 +48,8 @@ def sampled_fisher_loss(
     num_samples = checked_count("num_samples", num_samples)
 
     def loss(outputs: PyTree, anchor: PyTree, part: Part) -> Any:
+        _check_outputs(likelihood, outputs, part)
+
         def draw_scores(sample: Array) -> list[Array]:
             draws = itertools.count()
 
@@ -163,6 +166,13 @@ def _check_likelihood(likelihood: Likelihood) -> None:
             f"likelihood is {likelihood!r}. Pass an instance from curvature.likelihoods, such as "
             "Categorical(); for a loss function, use gauss_newton."
         )
+
+
+def _check_outputs(likelihood: Likelihood, outputs: PyTree, part: Part) -> None:
+    lengths = set(example_counts(part.batch).values())
+    for shape in map(jnp.shape, jax.tree.leaves(outputs)):
+        if shape and shape[0] in lengths:
+            likelihood._check_output(shape)
 
 
 def _check_examples_lead(outputs: list[Array], batch: PyTree) -> None:

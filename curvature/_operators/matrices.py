@@ -46,7 +46,7 @@ class GaussNewtonOperator(Operator):
     def _hold(self, expansion: Expansion) -> None:
         """Take another expansion of the same problem, such as one whose H has gained a term."""
         self._held = expansion
-        self._matvec = self._transposed_matvec = _on_user_form(expansion.product, self.like)
+        self._matvec = _on_user_form(expansion.product, self.like)
 
     def _unshifted_gram(self, vectors: Sequence[PyTree]) -> Array:
         return self._held.gram(trees.to_real(vectors))

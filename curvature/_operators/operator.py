@@ -89,9 +89,10 @@ class Operator(LinearOperator):
         """Return a random vector whose covariance approximates the matrix without its shift.
 
         It costs one cotangent pass. The covariance is exact if the loss treats each output alone;
-        otherwise the loss's Hessian is replaced by an estimate of its diagonal. Gauss-Newton and
-        Fisher operators on one batch can be sampled, and so can their sums, in which a negative
-        factor counts as positive. `optimizers.Hessian` samples its Gauss-Newton part.
+        otherwise the loss's Hessian is replaced by an estimate of its diagonal, which can be far
+        too large. Gauss-Newton and Fisher operators on one batch can be sampled, and so can their
+        sums, in which a negative factor counts as positive. `optimizers.Hessian` samples its
+        Gauss-Newton part.
         """
         return trees.from_real(self._expansion().sample(key), self.like)
 
@@ -110,6 +111,14 @@ class Operator(LinearOperator):
 
     def _times_shift(self, vector: PyTree) -> PyTree:
         return jax.tree.map(trees.scale, self.shift, vector)
+
+    def _working_shift(self) -> PyTree:
+        """Return the shift as arrays that broadcast against the working form."""
+        return trees.cast_like(self.shift, jax.eval_shape(trees.to_real, self.like))
+
+    def _flat_shift(self) -> Array:
+        zeros = trees.zeros_like(trees.to_real(self.like))
+        return trees.flatten(trees.add(zeros, self._working_shift()))
 
     def _shifted(self, shift: PyTree) -> Self:
         shifted = copy.copy(self)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from curvature._core import sharding, trees
+from curvature._core.convolutions import with_fast_convolutions
 from curvature._core.expansion import ExpandedPart, Expansion
 from curvature._core.problem import Outputs, Problem, Reduction, anchored, without_aux
 from curvature._core.split import AxisName, Part
@@ -123,11 +124,13 @@ def jacobian(
 
     def push(vector: PyTree) -> PyTree:
         vector = problem.split.varying(trees.to_real(vector))
-        return space.join(lambda piece: piece.push(vector))
+        return with_fast_convolutions(lambda: space.join(lambda piece: piece.push(vector)))
 
     def pull(vector: PyTree) -> PyTree:
-        total = expansion.sum(lambda piece: piece.pull(space.rows(vector, piece)))
-        return trees.from_real(total, problem.like)
+        def total() -> PyTree:
+            return expansion.sum(lambda piece: piece.pull(space.rows(vector, piece)))
+
+        return trees.from_real(with_fast_convolutions(total), problem.like)
 
     forward = _Jacobian(push, pull, like=problem.like, result_like=space.like)
     backward = _Jacobian(pull, push, like=space.like, result_like=problem.like)

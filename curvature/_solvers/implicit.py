@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from curvature._core.closures import with_arrays_exposed
 from curvature._core.linearize import LinearMap
+from curvature._core.split import varying_axes
 from curvature._core.trees import PyTree
 
 
@@ -22,10 +23,12 @@ def solve_implicitly(product: LinearMap, b: PyTree, *solvers: LinearMap) -> PyTr
     axes: set[Hashable] = set()
     if jax.sharding.get_abstract_mesh().manual_axes:
         maps = [with_arrays_exposed(fn, b) for fn in maps]
-        axes = set().union(*map(_varying, jax.tree.leaves((maps, b))))
+        axes = set().union(*map(varying_axes, jax.tree.leaves((maps, b))))
 
     def mark(tree: PyTree) -> PyTree:
-        return jax.tree.map(lambda x: lax.pcast(x, _sorted(axes - _varying(x)), to="varying"), tree)
+        return jax.tree.map(
+            lambda x: lax.pcast(x, _sorted(axes - varying_axes(x)), to="varying"), tree
+        )
 
     def on_marked(fn: LinearMap) -> Any:
         if not axes:
@@ -43,7 +46,7 @@ def _unmark(tree: PyTree, models: PyTree) -> PyTree:
     """Merge the equal copies along the axes over which the models do not vary."""
 
     def merge(x: Array, model: Array) -> Array:
-        if not (axes := _sorted(_varying(x) - _varying(model))):
+        if not (axes := _sorted(varying_axes(x) - varying_axes(model))):
             return x
         if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
             words = lax.pmax(jax.random.key_data(x), axes)
@@ -52,10 +55,6 @@ def _unmark(tree: PyTree, models: PyTree) -> PyTree:
         return (lax.pmean if jnp.issubdtype(x.dtype, jnp.inexact) else lax.pmax)(x, axes)
 
     return jax.tree.map(merge, tree, models)
-
-
-def _varying(x: Array) -> frozenset[Hashable]:
-    return jax.typeof(x).manual_axis_type.varying
 
 
 def _sorted(axes: Any) -> tuple[Hashable, ...]:

@@ -82,10 +82,6 @@ class DenseForm(Form):
         factor = sharding.automatic(_cholesky, self.matrix, self._flat_shift())
         return dataclasses.replace(self, factor=factor)
 
-    def _flat_shift(self) -> Array:
-        pairs = zip(jax.tree.leaves(trees.to_real(self.like)), self._shift_arrays(), strict=True)
-        return trees.flatten([jnp.full(leaf.size, shift) for leaf, shift in pairs])
-
 
 @jax.jit
 def _cholesky(matrix: Array, shift: Array) -> Array:

@@ -40,6 +40,13 @@ class Form(Operator, abc.ABC):
         noise = gaussian_like(key, trees.to_real(self.like))
         return trees.from_real(self._whiten_transposed(noise), self.like)
 
+    def sample(self, key: Array) -> PyTree:
+        """Raise, since a form has no model. See `sample_inverse`."""
+        raise TypeError(
+            "A form has no model to sample. K.sample_inverse(key) draws from N(0, K⁻¹), and K "
+            "times that from N(0, K)."
+        )
+
     @abc.abstractmethod
     def log_determinant(self) -> Array:
         """Return log det K."""
@@ -57,8 +64,7 @@ class Form(Operator, abc.ABC):
         return trees.from_real(self._product(trees.to_real(vector)), self.like)
 
     def _shift_arrays(self) -> list[Array]:
-        working = jax.eval_shape(trees.to_real, self.like)
-        return jax.tree.leaves(trees.cast_like(self.shift, working))
+        return jax.tree.leaves(self._working_shift())
 
     @abc.abstractmethod
     def _product(self, vector: PyTree) -> PyTree:
@@ -84,8 +90,7 @@ def like_and_shift(operator: Operator) -> tuple[PyTree, PyTree]:
             f"operator is of type {type(operator).__name__}. Pass a symmetric Operator, such as "
             "the result of gauss_newton, or wrap a function in Operator(fn, like=params)."
         )
-    working = jax.eval_shape(trees.to_real, operator.like)
-    return operator.like, trees.cast_like(operator.shift, working)
+    return operator.like, operator._working_shift()
 
 
 def built_by(form: Callable[..., Form], operator: Operator, key: Array) -> Form:

@@ -1,11 +1,12 @@
 """Which training examples a prediction owes its loss to."""
 
 import contextlib
+import dataclasses
 import functools
 import importlib.util
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +15,10 @@ from jax.typing import ArrayLike
 
 from curvature._core import trees
 from curvature._core.closures import compiled, compiled_by_shape
-from curvature._core.convolutions import with_fast_convolutions
 from curvature._core.problem import call_loss, checked_loss, without_aux
 from curvature._core.split import AxisName, example_counts, map_examples
 from curvature._core.trees import PyTree
-from curvature._operators.dataset import Dataset, joined_over, progress_bar
+from curvature._operators.dataset import Dataset, check_keeps_order, joined_over, progress_bar
 from curvature._operators.matrices import gauss_newton
 from curvature._operators.operator import loops_for
 from curvature._operators.output_space import jacobian
@@ -32,8 +32,10 @@ _MAX_ROUNDING = 0.01
 _SECONDS_BEFORE_BAR = 5
 
 
-class Influence(NamedTuple):
-    """The outcome of `influence`. Each field has a row for each query.
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Influence:
+    """The outcome of `influence`: a pytree, in which each field has a row for each query.
 
     Attributes:
         values: ∇ℓ(query)ᵀ (G + damping)⁻¹ ∇ℓ(example), with a column for each example. Training
@@ -83,15 +85,15 @@ def influence(
         queries: Examples of the same kind. With `axis_name`, every device has all of them.
         key: For the form.
         damping: Added to G. Include the weight decay of the training.
-        form: Builds the preconditioner, as in `laplace`, or is None for plain CG. It changes the
-            cost, not the answer.
+        form: One of the four forms, or another function `(operator, key=) -> Form`, to precondition
+            with. None is plain CG. It changes the cost, not the answer.
         rtol: A solve stops when ‖b − Ax‖ ≤ rtol·‖b‖.
         max_iterations: The budget of each solve.
         progress: Whether to show a bar, which needs tqdm. None shows one after 5 seconds if it can.
     """
     rule = Residual(rtol=rtol, max_iterations=max_iterations)
-    _check_keeps_order(batch, "a column")
-    _check_keeps_order(queries, "a row")
+    check_keeps_order(batch, "a column")
+    check_keeps_order(queries, "a row")
     if not isinstance(queries, Dataset):
         _count_examples(queries, "queries")
     loss_fn = without_aux(loss_fn) if has_aux else loss_fn
@@ -109,13 +111,12 @@ def influence(
     @compiled_by_shape
     def gradient(index: Array, queries: PyTree) -> PyTree:
         rows = jacobian(losses, params, batch=queries, **options)
-        unit = jax.nn.one_hot(index, rows.shape[0])
-        return with_fast_convolutions(lambda: rows.T._apply_in_own_dtypes(unit))
+        return rows.T._apply_in_own_dtypes(jax.nn.one_hot(index, rows.shape[0]))
 
     @compiled_by_shape
     def slopes(direction: PyTree, batch: PyTree) -> Array:
         rows = jacobian(losses, params, batch=batch, axis_name=axis_name, **options)
-        return with_fast_convolutions(lambda: rows._apply(direction))
+        return rows._apply(direction)
 
     matrix = gauss_newton(
         forward_fn, mean_loss, params, batch=batch, damping=damping, axis_name=axis_name, **options
@@ -135,7 +136,12 @@ def influence(
         values = joined_over(batch, functools.partial(slopes, result.solution))
         # CG's last finite iterate would pass for an answer.
         values = jnp.where(result.status == Status.NON_FINITE, jnp.nan, values)
-        return Influence(values, residual, converged, result.iterations)
+        return Influence(
+            values=values,
+            residual_norms=residual,
+            converged=converged,
+            iterations=result.iterations,
+        )
 
     def answer_all(queries: PyTree) -> Influence:
         count = _count_examples(queries, "queries")
@@ -186,16 +192,6 @@ def _count_examples(batch: PyTree, name: str) -> int:
             "arrays into context."
         )
     return lengths.pop()
-
-
-def _check_keeps_order(batch: PyTree, line: str) -> None:
-    if isinstance(batch, Dataset):
-        first, again = (jax.tree.leaves(next(batch._read(), None)) for _ in range(2))
-        if not all(map(functools.partial(jnp.array_equal, equal_nan=True), first, again)):
-            raise ValueError(
-                f"The Dataset began with another batch when it was read again, so {line} of the "
-                "values would belong to no example. Switch off shuffling and augmentation."
-            )
 
 
 @contextlib.contextmanager

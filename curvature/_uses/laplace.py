@@ -16,7 +16,7 @@ from curvature._core.closures import compiled_by_shape
 from curvature._core.split import AxisName
 from curvature._core.trees import PyTree
 from curvature._core.validation import check_nonnegative
-from curvature._operators.dataset import joined_over
+from curvature._operators.dataset import check_keeps_order, joined_over
 from curvature._operators.matrices import fisher
 from curvature._structured.dense import dense_form
 from curvature._structured.form import Form, built_by
@@ -33,7 +33,7 @@ _MAX_MISMATCH = 0.01
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Posterior:
     """The normal distribution that `laplace` returns. It is a pytree.
 
@@ -62,6 +62,7 @@ class Posterior:
         costs a cotangent pass on its example, and half a solve. If the model couples examples, or
         an output does not have them on its leading axis, the pass is on the whole batch.
         """
+        check_keeps_order(batch, "a row")
         return joined_over(batch, self._predict)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -118,7 +119,8 @@ def laplace(
     if form is None:
         form = dense_form if matrix.shape[0] <= _MAX_DEFAULT_DENSE_SIZE else kronecker
     undamped, params = built_by(form, matrix, key), matrix.like
-    if any(not isinstance(x, jax.core.Tracer) and x != 0 for x in jax.tree.leaves(undamped.shift)):
+    shifts = jax.tree.leaves(undamped.shift)
+    if any(not isinstance(x, jax.core.Tracer) and float(x) != 0 for x in shifts):
         raise ValueError(
             "form returned a damped matrix, to which laplace would add the prior. Return the form "
             "of the operator that it is given, and pass the damping as prior_precision."
@@ -126,6 +128,8 @@ def laplace(
     if prior_precision is None:
         prior_precision = _best_prior(undamped, trees.norm(params))
     prior = jnp.asarray(prior_precision, trees.scalar_dtype(params))
+    # A traced damping cannot be refused.
+    prior = jnp.where(trees.norm(shifts) == 0, prior, jnp.nan)
     precision = undamped.shifted(prior)
     is_sound = jnp.isfinite(precision.log_determinant())
     if not isinstance(is_sound, jax.core.Tracer) and not is_sound:
@@ -135,7 +139,14 @@ def laplace(
             "Fisher matrix. Use float64, or pass a larger prior_precision.",
             stacklevel=2,
         )
-    return Posterior(params, precision, prior, context, forward_fn, microbatch_size)
+    return Posterior(
+        params=params,
+        precision=precision,
+        prior_precision=prior,
+        _context=context,
+        _forward_fn=forward_fn,
+        _microbatch_size=microbatch_size,
+    )
 
 
 @jax.jit

@@ -11,7 +11,7 @@ from curvature._core import trees
 from curvature._core.trees import PyTree
 from curvature._core.validation import check_fraction, checked_count
 from curvature._operators.operator import Operator
-from curvature.preconditioners._protocol import Inverse, on_vectors_of, shifts_of
+from curvature.preconditioners._protocol import Inverse, on_vectors_of
 
 
 def running_mean(mean: PyTree, value: PyTree, count: Array, decay: float) -> PyTree:
@@ -52,7 +52,7 @@ class Diagonal:
         return DiagonalState(state.samples + 1, diagonal)
 
     def inverse(self, state: DiagonalState, operator: Operator) -> Inverse:
-        return _diagonal_inverse(trees.add(state.diagonal, shifts_of(operator)), operator)
+        return _diagonal_inverse(trees.add(state.diagonal, operator._working_shift()), operator)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -84,7 +84,7 @@ class SquaredGradients:
         return jax.lax.scan(accumulate, trees.zeros_like(state), keys)[0]
 
     def inverse(self, state: PyTree, operator: Operator) -> Inverse:
-        shifted = trees.add(state, shifts_of(operator))
+        shifted = trees.add(state, operator._working_shift())
         return _diagonal_inverse(jax.tree.map(lambda d: d**self.exponent, shifted), operator)
 
 

@@ -26,7 +26,7 @@ from curvature.preconditioners._factoring import (
 )
 from curvature.preconditioners._from_outputs import OutputInverse, Outputwise
 from curvature.preconditioners._jacobian import jacobian_of, weigh
-from curvature.preconditioners._protocol import Inverse, Stateless, on_vectors_of, shifts_of
+from curvature.preconditioners._protocol import Inverse, Stateless, on_vectors_of
 from curvature.preconditioners._whitening import OfRows, Rows, factor_rows, gram
 
 # With this few parameters, a product for each is cheaper than compiling a Jacobian.
@@ -84,7 +84,7 @@ class ParameterSpace(Stateless):
         params = operator._expansion().problem.params
         _refuse_if_large("ParameterSpace", trees.size(params), "parameters", trees.size(params))
         factors, terms = zip(*operator._summands(), strict=True)
-        shifts, rows = _flat_shift(operator), list(map(_rows_of, terms))
+        shifts, rows = operator._flat_shift(), list(map(_rows_of, terms))
 
         def total(fn: OfRows) -> Array:
             return functools.reduce(jnp.add, map(trees.scale, factors, (r(fn) for r in rows if r)))
@@ -196,7 +196,7 @@ class OutputSpace(Stateless):
 
 def uniform_shift(operator: Operator) -> tuple[Array, Array]:
     """Return one λ, and the scales of J's columns with which it stands for a shift by leaf."""
-    shifts = _flat_shift(operator)
+    shifts = operator._flat_shift()
     shift = shifts.max()
     # Far smaller shifts would drown the other columns in rounding, and are left to CG.
     shifts = jnp.maximum(shifts, trees.epsilon(operator.like) ** 0.3 * shift)
@@ -241,11 +241,6 @@ def _has_negative(scalars: PyTree) -> bool:
     """A traced number cannot be inspected, and is taken to be positive."""
     known = (x for x in jax.tree.leaves(scalars) if not isinstance(x, jax.core.Tracer))
     return any(float(x) < 0 for x in known)
-
-
-def _flat_shift(operator: Operator) -> Array:
-    working = trees.to_real(operator.like)
-    return trees.flatten(trees.add(trees.zeros_like(working), shifts_of(operator)))
 
 
 def _inverse(operator: Operator, solve: LinearMap) -> Inverse:

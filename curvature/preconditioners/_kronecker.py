@@ -14,7 +14,7 @@ from curvature._core.validation import MEMORY_BUDGET, check_fraction, check_memo
 from curvature._operators.operator import Operator
 from curvature._structured.kronecker import PerAxis, axis_covariance, other_axes, rotate
 from curvature.preconditioners._diagonal import divide, running_mean
-from curvature.preconditioners._protocol import Inverse, on_vectors_of, shifts_of
+from curvature.preconditioners._protocol import Inverse, on_vectors_of
 
 # The curvature changes fastest at the start, so each of the first steps takes a sample.
 _EAGER_SAMPLES = 32
@@ -48,9 +48,9 @@ class KroneckerState(NamedTuple):
 class Kronecker:
     """For each leaf, M = Q(D + λ)Qᵀ, where Q and D are Kronecker products over the leaf's axes.
 
-    It learns from `operator.sample`, whose covariance is the curvature, so it works for any model
-    and loss. Each axis keeps the covariance of the samples along it, whose eigenvectors are its
-    part of Q, and the variances in that basis, which are its part of D.
+    It learns from `operator.sample`, whose covariance approximates the curvature, so it works for
+    any model and loss. Each axis keeps the covariance of the samples along it, whose eigenvectors
+    are its part of Q, and the variances in that basis, which are its part of D.
 
     A sample costs a cotangent pass. Applying M⁻¹ to an a × b matrix costs 2ab(a + b) multiply-adds,
     and its state is 2(a² + b²) numbers. Coupling between leaves is ignored.
@@ -98,7 +98,7 @@ class Kronecker:
         return lax.cond(jnp.isfinite(trees.flatten(traces).sum()), accept, lambda: state)
 
     def inverse(self, state: KroneckerState, operator: Operator) -> Inverse:
-        shifts = jax.tree.leaves(shifts_of(operator))
+        shifts = jax.tree.leaves(operator._working_shift())
 
         def solve(vector: Array, leaf: LeafState, shift: Array) -> Array:
             profiles = [divide(variances, leaf.mean_variance) for variances in leaf.variances]

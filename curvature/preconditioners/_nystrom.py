@@ -11,7 +11,7 @@ from curvature._core.trees import PyTree
 from curvature._core.validation import MEMORY_BUDGET, checked_count
 from curvature._operators.operator import Operator
 from curvature._structured.low_rank import along_basis, nystrom, sketch_probes
-from curvature.preconditioners._protocol import Inverse, Stateless, on_vectors_of, shifts_of
+from curvature.preconditioners._protocol import Inverse, Stateless, on_vectors_of
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -33,7 +33,7 @@ class Nystrom(Stateless):
     def inverse(self, state: None, operator: Operator) -> Inverse:
         like = operator.like
         # Scaling each leaf by its shift turns weight decay with a mask into one uniform λ.
-        shifts = shifts_of(operator)
+        shifts = operator._working_shift()
         shift = jnp.max(trees.flatten(shifts))
         scales = jax.tree.map(lambda s: jnp.where(s > 0, jnp.sqrt(shift / s), 1), shifts)
 

@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Protocol
 
-import jax
 from jax import Array
 
 from curvature._core import trees
@@ -74,8 +73,3 @@ def on_vectors_of(operator: Operator, apply: LinearMap) -> LinearMap:
         return trees.from_real(apply(trees.to_real(residual)), like)
 
     return extended
-
-
-def shifts_of(operator: Operator) -> PyTree:
-    """Return the operator's shift as arrays that broadcast against the working form."""
-    return trees.cast_like(operator.shift, jax.eval_shape(trees.to_real, operator.like))

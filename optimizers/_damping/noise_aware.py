@@ -9,7 +9,8 @@ from optimizers._damping.review import Review
 
 # The constants of NoiseAware were chosen on the benchmarks; docs/algorithm.md gives the reasons.
 _NEGLIGIBLE_SHARE = 0.01
-_NEGLIGIBLE_PROGRESS = 1e-5
+# A good step that gains less than this part of the objective is held back by λ, or is the last.
+NEGLIGIBLE_PROGRESS = 1e-5
 _NOISY_SHARE = 0.1
 _TRANSFER_MARGIN = 0.1
 _GAIN = 0.3
@@ -49,14 +50,20 @@ def _against_nonlinearity(review: Review) -> Array:
     # One λ may be freezing parameters of another scale. It keeps falling while it hardly touches
     # the step, and faster once the parameters that it lets move have nothing left to gain.
     is_idle = went_down & (share < _NEGLIGIBLE_SHARE) & (fraction >= 1 / 4)
-    is_spent = went_down & (review._progress < _NEGLIGIBLE_PROGRESS) & (fraction >= 1 / 64)
-    is_poor = ~(ratio >= 1 / 4) | (fraction < 1)
+    is_spent = went_down & (review._progress < NEGLIGIBLE_PROGRESS) & (fraction >= 1 / 64)
+    is_poor, raised = after_poor_step(review)
+    cases = [is_spent, is_idle, is_poor, ratio > 3 / 4]
+    return jnp.select(cases, [1 / 1000, 1 / 10, raised, 1 / 4], 1)
+
+
+def after_poor_step(review: Review) -> tuple[Array, Array]:
+    """Return whether the step was poor, and the factor on λ if so."""
+    fraction = review.search_fraction
     # The more the search had to cut, the further λ is from where it should be. After a long fall
     # it jumps back to where it matters.
     raised = jnp.clip(fraction**-0.75, 2.5, 100)
-    raised = jnp.maximum(raised, _NEGLIGIBLE_SHARE / jnp.maximum(share, 1e-30))
-    cases = [is_spent, is_idle, is_poor, ratio > 3 / 4]
-    return jnp.select(cases, [1 / 1000, 1 / 10, raised, 1 / 4], 1)
+    raised = jnp.maximum(raised, _NEGLIGIBLE_SHARE / jnp.maximum(review.damping_share, 1e-30))
+    return ~(review.reduction_ratio >= 1 / 4) | (fraction < 1), raised
 
 
 def restraint(surplus: Array, rate: Array) -> Array:
@@ -77,7 +84,7 @@ def _against_noise(review: Review) -> Array:
     if review._damping_over_mean is not None:
         factor = jnp.fmax(by_share, jnp.minimum(_FLOOR_OVER_MEAN / review._damping_over_mean, 10))
     else:
-        factor = jnp.where(review._has_transfer & jnp.isfinite(surplus), by_transfer, by_share)
+        factor = jnp.where(jnp.isfinite(surplus), by_transfer, by_share)
         outruns_noise = (review._wins >= _WINS_BEYOND_CHANCE) & (review.reduction_ratio > 3 / 4)
         factor = jnp.where(outruns_noise, 1 / 4, factor)
     has_failed = ~(review.reduction_ratio > 0) | (review.search_fraction < 1)

@@ -39,7 +39,6 @@ class Review:
     batch_changes: Array
     transfer_ratio: Array
     _last_rate: Array | float = 1.0
-    _has_transfer: bool = True
     # How many steps in a row have won half of a clear promise on the batch after their own.
     _wins: Array | int = 0
     # The decrease on the step's own batch, as a fraction of the objective. A rough solve can gain
@@ -83,7 +82,6 @@ def review_step(
         _wins=jnp.where(is_clear & (transfer > 1 / 2), optax.safe_increment(last.wins), 0),
         _effort=search._effort,
         _recalls=model._earlier is not None,
-        _has_transfer=proposal._memory_curvature is not None,
         _progress=jnp.abs(1 - reached / model.value) if model._is_exact else 1.0,
         _damping_over_mean=None if mean is None else model.damping / mean,
         _is_blind=(model.value == 0) & (search.trial_value == 0) & (slope > model._rounding),

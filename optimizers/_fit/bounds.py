@@ -76,17 +76,17 @@ def confined(fn: Callable, box: Box | None) -> Callable:
         moved = jnp.select([value <= low, value >= high], [low + gap, high - gap], value)
         return jnp.clip(moved, low, high) + (x - value)
 
-    return _after(fn, inside, *box)
+    return composed(fn, inside, *box)
 
 
 def frozen(fn: Callable, is_held: PyTree) -> Callable:
     """Return a function of the parameters that has no derivative in the held ones."""
     if is_held is None:
         return fn
-    return _after(fn, lambda x, held: jnp.where(held, lax.stop_gradient(x), x), is_held)
+    return composed(fn, lambda x, held: jnp.where(held, lax.stop_gradient(x), x), is_held)
 
 
-def _after(fn: Callable, change: Callable[..., Array], *others: PyTree) -> Callable:
+def composed(fn: Callable, change: Callable[..., Array], *others: PyTree) -> Callable:
     def converted(params: PyTree, *args: Any, **kwargs: Any) -> PyTree:
         point = jax.tree.map(change, trees.to_real(params), *others)
         return fn(as_update(point, params), *args, **kwargs)

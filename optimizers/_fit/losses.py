@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -27,7 +28,7 @@ class Loss:
 
     def __post_init__(self) -> None:
         validation.check_nonnegative("scale", self.scale)
-        if not isinstance(self.scale, jax.core.Tracer) and self.scale == 0:
+        if not isinstance(self.scale, jax.core.Tracer) and np.asarray(self.scale) == 0:
             raise ValueError("scale is 0. Pass the size of residual at which outliers begin.")
 
     def _rho(self, z: Array) -> tuple[Array, Array, Array]:

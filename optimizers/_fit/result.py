@@ -44,12 +44,7 @@ class LeastSquaresResult:
         It is ∞ in the rows and columns of parameters that the data do not determine. Parameters on
         a bound count as constants, so theirs are zero.
         """
-        if self._covariance is None:
-            raise ValueError(
-                f"The covariance is limited to {MAX_FACTORED_PARAMETERS:,} parameters. For more, "
-                "take its products from curvature.inverse of curvature.gauss_newton."
-            )
-        return self._covariance
+        return _if_computed(self._covariance)
 
     @property
     def standard_errors(self) -> PyTree:
@@ -57,7 +52,7 @@ class LeastSquaresResult:
 
         A complex entry holds the errors of its real and its imaginary part.
         """
-        return self.covariance if self._covariance is None else self._standard_errors
+        return _if_computed(self._standard_errors)
 
     def __repr__(self) -> str:
         leaves = jax.tree.leaves(self)
@@ -98,6 +93,15 @@ class LeastSquaresResult:
             rows[_MAX_PRINTED + 1 :] = [("...", "", "")]
         first, second = (max(len(row[column]) for row in rows) for column in range(2))
         return [f"{name:{first}}  {value:>{second}}  {note}".rstrip() for name, value, note in rows]
+
+
+def _if_computed(errors: PyTree) -> PyTree:
+    if errors is None:
+        raise ValueError(
+            f"The covariance and the standard errors are limited to {MAX_FACTORED_PARAMETERS:,} "
+            "parameters. For more, take products from curvature.inverse of curvature.gauss_newton."
+        )
+    return errors
 
 
 def _name(root: str, path: jax.tree_util.KeyPath, index: list[int]) -> str:

@@ -1,6 +1,5 @@
 """Coordinates φ = θ / units, in which one λ suits all parameters and squares stay in range."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -41,7 +40,9 @@ class Fit(NamedTuple):
 
     state: HessianFreeState
     units: Units
+    # Whether the next update measures the units, and takes no step.
     measures: Array
+    # What the next update multiplies λ by, once a trial has shown that it holds the fit back.
     damping_factor: Array
     # The largest magnitude that each parameter has had.
     peaks: PyTree
@@ -171,14 +172,6 @@ def measured(model: LocalModel, old: Units, is_free: bool, is_bound: Array, key:
 
 def in_units(params: PyTree, units: Units) -> PyTree:
     return as_update(divided(trees.to_real(params), units.of_params), params)
-
-
-def on_units(forward_fn: Callable, units: Units) -> Callable:
-    def converted(scaled: PyTree, *args: PyTree, **kwargs: PyTree) -> PyTree:
-        params = as_update(trees.multiply(trees.to_real(scaled), units.of_params), scaled)
-        return forward_fn(params, *args, **kwargs)
-
-    return functools.update_wrapper(converted, forward_fn, assigned=(), updated=())
 
 
 def power_of_two(x: Array) -> Array:

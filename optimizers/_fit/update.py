@@ -12,7 +12,7 @@ from curvature.extend import PyTree, trees, validation
 from curvature.preconditioners import Automatic, OutputSpace, ParameterSpace
 from optimizers._damping.protocol import keep_in_range
 from optimizers._fit import units
-from optimizers._fit.bounds import confined, frozen
+from optimizers._fit.bounds import composed, confined, frozen
 from optimizers._fit.factored import factored_model
 from optimizers._fit.residuals import Residuals
 from optimizers._fit.units import Fit, Units
@@ -48,7 +48,9 @@ def update_fit(
 
     def model_with(is_held: PyTree) -> LocalModel:
         def on_units(fn: Callable) -> Callable:
-            return units.on_units(frozen(confined(fn, fit.box), is_held), fit.units)
+            return composed(
+                frozen(confined(fn, fit.box), is_held), jnp.multiply, fit.units.of_params
+            )
 
         forward_fn, value_fn = on_units(algorithm.objective.forward_fn), keywords.get("value_fn")
         objective = dataclasses.replace(algorithm.objective, forward_fn=forward_fn, norm=trees.norm)

@@ -178,3 +178,8 @@ def test_progress_shows_the_batches_and_names_a_missing_tqdm(capsys, monkeypatch
 def test_what_a_dataset_cannot_do_is_refused(mistake, words):
     with pytest.raises((TypeError, ValueError), match=words):
         mistake()
+
+
+def test_a_leaf_of_text_is_named():
+    with pytest.raises(TypeError, match=r"batch\['file'\] holds no numbers"):
+        gauss_newton([{**WHOLE, "file": "a.png"}])(PARAMS)

@@ -228,3 +228,26 @@ def test_a_divergence_that_is_summed_over_a_vector_of_examples_is_refused():
 def test_weights_that_are_not_a_function_of_the_batch_are_refused(family):
     with pytest.raises(TypeError, match="function of the batch"):
         family(weights=BATCH["mask"])
+
+
+@pytest.mark.parametrize("sampling", [{}, {"key": KEY}])
+def test_a_variance_for_each_example_is_right_or_refused(sampling):
+    build = curvature.sampled_fisher if sampling else curvature.fisher
+    x, variance = np.array([1.0, 2.0]), np.array([1.0, 4.0])
+
+    def matrix(variance, **options):
+        likelihood = likelihoods.Gaussian(variance=variance)
+        return build(jnp.multiply, likelihood, 0.0, batch=x, **sampling, **options)
+
+    if not sampling:
+        assert_close(matrix(variance)(1.0), np.mean(x**2 / variance))
+    with pytest.raises(ValueError, match="not split with the batch"):
+        matrix(variance, microbatch_size=1)
+    with pytest.warns(UserWarning, match="counts several times"):
+        matrix(variance[:, None])
+
+
+@pytest.mark.parametrize("shape", [(3,), (3, 1)])
+def test_one_logit_for_each_example_is_pointed_to_bernoulli(shape):
+    with pytest.warns(UserWarning, match="use Bernoulli"):
+        curvature.fisher(jnp.multiply, likelihoods.Categorical(), 0.0, batch=np.ones(shape))

@@ -319,3 +319,8 @@ def test_the_kronecker_form_cuts_the_iterations_of_an_ill_conditioned_network():
     helped = solve(preconditioner=curvature.kronecker(G, key=KEY))
     assert helped.status == curvature.Status.CONVERGED
     assert helped.iterations < solve().iterations / 2
+
+
+def test_sampling_a_form_points_to_sample_inverse():
+    with pytest.raises(TypeError, match="sample_inverse"):
+        built("dense").sample(KEY)

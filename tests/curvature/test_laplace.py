@@ -199,3 +199,36 @@ def test_a_damped_form_is_refused_and_a_variance_on_the_wrong_axis_draws_a_warni
     each = likelihoods.Gaussian(variance=np.ones(len(X)))
     with pytest.warns(UserWarning, match=r"over \(12, 12\)"):
         jax.eval_shape(lambda w: curvature.fisher(linear, each, w, batch=X) @ w, jnp.ones((4, 1)))
+
+
+def test_under_jit_a_form_from_outside_is_taken_and_a_damped_one_gives_nan():
+    form = curvature.dense_form(curvature.Operator(lambda v: X.T @ (X @ v), like=np.ones(4)))
+
+    @jax.jit
+    def matrices(weights):
+        forms = lambda *_, key: form, lambda *_, key: form.damped(weights[0])
+        return [regression(weights, form=f, prior_precision=2.0).precision.trace() for f in forms]
+
+    undamped, damped = matrices(np.ones(4))
+    assert_close(undamped, np.sum(X**2) + 8)
+    assert np.isnan(damped)
+
+
+def test_predictions_that_cannot_be_matched_to_examples_are_refused():
+    class Shuffled:
+        rng = np.random.default_rng(0)
+
+        def __iter__(self):
+            yield self.rng.permutation(X)
+
+    def with_shared_noise(weights, x):
+        return x @ weights, weights[:1]
+
+    normals = likelihoods.DiagonalGaussian()
+    posterior = curvature.laplace(
+        with_shared_noise, normals, np.ones(4), batch=X, key=KEY, prior_precision=1.0
+    )
+    with pytest.raises(ValueError, match="Switch off shuffling"):
+        posterior.predict(curvature.Dataset(Shuffled()))
+    with pytest.raises(ValueError, match="no row for each example"):
+        posterior.predict(curvature.Dataset([X[:6], X[6:]]))

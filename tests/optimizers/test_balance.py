@@ -115,6 +115,8 @@ def test_what_balance_cannot_honour_is_refused():
         optimizer.update(None, state, START, batch=BATCH, value_fn=jnp.sum)
     with pytest.raises(ValueError, match="made without balance"):
         optimizer.update(None, plain, START, batch=BATCH)
+    with pytest.raises(ValueError, match="made with balance"):
+        optimizers.hessian_free(linear, squares).update(None, state, START, batch=BATCH)
     with pytest.raises(ValueError, match="no one minimum"):
         optimizers.minimize(optimizer, START, batch=BATCH)
     with pytest.raises(ValueError, match="at most 64"):

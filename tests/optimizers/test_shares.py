@@ -113,3 +113,14 @@ def test_steps_that_show_nothing_do_not_count_against_shares(cause):
     state, step = stepper(forward_fn, squared_error, learning_rate=rate, init_damping=3.0)
     params, state = fit(state, step, X @ TRUTH, 13)
     assert (state.damping, state.last_step.idle_shares, abs(params).max()) == (3, 0, 0)
+
+
+@pytest.mark.slow
+def test_a_loss_that_is_nan_on_every_share_is_fitted_on_the_whole_batch():
+    def by_position(outputs, batch):
+        squares = (outputs - batch["y"]) ** 2
+        return jnp.mean(squares[: POINTS // 2]) + jnp.mean(squares[POINTS // 2 :])
+
+    state, step = stepper(lambda params, batch: batch["x"] @ params, by_position)
+    params, _ = fit(state, step, X @ TRUTH, 50)
+    assert_close(params, TRUTH, 1e-5)
