@@ -119,7 +119,7 @@ def test_steps_that_show_nothing_do_not_count_against_shares(cause):
 def test_a_loss_that_is_nan_on_every_share_is_fitted_on_the_whole_batch():
     def by_position(outputs, batch):
         squares = (outputs - batch["y"]) ** 2
-        return jnp.mean(squares[: POINTS // 2]) + jnp.mean(squares[POINTS // 2 :])
+        return (jnp.mean(squares[: POINTS // 2]) + jnp.mean(squares[POINTS // 2 :])) / 2
 
     state, step = stepper(lambda params, batch: batch["x"] @ params, by_position)
     params, _ = fit(state, step, X @ TRUTH, 50)
