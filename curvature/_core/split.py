@@ -50,7 +50,7 @@ def map_examples(
 def varying_as(tree: PyTree, models: PyTree) -> PyTree:
     """Mark values as each device's own, along all `shard_map` axes over which a model varies."""
     axes = frozenset().union(*(varying_axes(x) for x in jax.tree.leaves(models) if is_array(x)))
-    return jax.tree.map(lambda leaf: _marked_varying(leaf, axes), tree)
+    return jax.tree.map(lambda leaf: marked_varying(leaf, axes), tree)
 
 
 class Part(NamedTuple):
@@ -144,7 +144,7 @@ class Split:
         Under `shard_map(check_vma=True)` a transpose sums over devices whatever is not so marked,
         and our own sum would then count it again.
         """
-        return jax.tree.map(lambda leaf: _marked_varying(leaf, self._tracked_axes), tree)
+        return jax.tree.map(lambda leaf: marked_varying(leaf, self._tracked_axes), tree)
 
     def check_covers(self, loss: Array, params: PyTree) -> None:
         """Refuse a loss that differs along an axis over which JAX, not we, would sum."""
@@ -238,10 +238,10 @@ def _zeros_of_type(aval: jax.core.ShapedArray) -> Array:
     """Return zeros with the sharding and the varying axes that a loop carry must keep."""
     model = jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=aval.sharding)
     zeros = sharding.like(jnp.zeros(aval.shape, aval.dtype), model)
-    return _marked_varying(zeros, aval.manual_axis_type.varying)
+    return marked_varying(zeros, aval.manual_axis_type.varying)
 
 
-def _marked_varying(leaf: Array, axes: Iterable[Hashable]) -> Array:
+def marked_varying(leaf: Array, axes: Iterable[Hashable]) -> Array:
     missing = tuple(axis for axis in axes if axis not in varying_axes(leaf))
     return lax.pcast(leaf, missing, to="varying") if missing else leaf
 

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from curvature._core.closures import with_arrays_exposed
 from curvature._core.linearize import LinearMap
-from curvature._core.split import varying_axes
+from curvature._core.split import marked_varying, varying_axes
 from curvature._core.trees import PyTree
 
 
@@ -26,9 +26,7 @@ def solve_implicitly(product: LinearMap, b: PyTree, *solvers: LinearMap) -> PyTr
         axes = set().union(*map(varying_axes, jax.tree.leaves((maps, b))))
 
     def mark(tree: PyTree) -> PyTree:
-        return jax.tree.map(
-            lambda x: lax.pcast(x, _sorted(axes - varying_axes(x)), to="varying"), tree
-        )
+        return jax.tree.map(lambda x: marked_varying(x, _sorted(axes)), tree)
 
     def on_marked(fn: LinearMap) -> Any:
         if not axes:
