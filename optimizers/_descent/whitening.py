@@ -73,7 +73,9 @@ def normalized(tiles: Array, size: Array, usual: Array, is_finite: Array) -> tup
     before = jnp.where(usual > 0, usual, size)
     surprise = jnp.clip(size / before, 1 / _MAX_SURPRISE, _MAX_SURPRISE)
     change = 1 + _SIZE_RATE * (surprise - 1)
-    sample = jnp.where(is_sample, tiles * (surprise / change / size), 0)
+    # Powers of two bring the size near 1 first: a factor over a size near 1e-38 would overflow.
+    fraction, exponent = jnp.frexp(size)
+    sample = jnp.where(is_sample, jnp.ldexp(tiles, -exponent) * (surprise / change / fraction), 0)
     return sample, jnp.where(is_sample, before * change, usual)
 
 

@@ -69,6 +69,11 @@ def test_the_scale_of_the_loss_changes_no_step(scale):
     assert_close(updates_for(PARAMS, scaled), updates_for(PARAMS, grads), 1e-6)
 
 
+def test_a_gradient_that_falls_to_the_least_normal_number_gives_finite_steps():
+    grads = np.float32([[1.0], [1.2e-38], [1.0]])
+    assert np.all(updates_for(np.zeros(1, np.float32), grads) < 0)
+
+
 def test_steps_are_proportional_to_the_initial_parameters():
     larger, grads = jax.tree.map(lambda leaf: 1000 * leaf, PARAMS), gradients(PARAMS)
     assert_close(flat(updates_for(larger, grads)), 1000 * flat(updates_for(PARAMS, grads)), 1e-5)
