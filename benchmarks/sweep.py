@@ -17,6 +17,7 @@ SEED = 100  # not one of the race's
 # Each numeric axis is a geometric grid through its starting value.
 FACTORS = {
     "learning_rate": 2,
+    "weight_decay": 10,
     "batch_size": 2,
     "memory": 2,
     "adam_fraction": 3,

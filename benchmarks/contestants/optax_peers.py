@@ -1,6 +1,7 @@
 """Adam, AdamW, Muon and L-BFGS from optax."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax
@@ -17,17 +18,24 @@ def adam(task: Task, batch_size: int | None = None) -> Stepper:
     return first_order(task, batch_size, optax.adam)
 
 
-def adamw(task: Task, batch_size: int) -> Stepper:
-    """AdamW with PyTorch's default decay."""
-    return first_order(task, batch_size, lambda rate: optax.adamw(rate, weight_decay=0.01))
+def adamw(task: Task, batch_size: int, weight_decay: float = 0.01) -> Stepper:
+    """AdamW, by default with PyTorch's decay. Vectors do not decay."""
+    at_rate = functools.partial(optax.adamw, weight_decay=weight_decay, mask=_is_matrix)
+    return first_order(task, batch_size, at_rate)
 
 
-def muon(task: Task, batch_size: int, adam_fraction: float = 1.0) -> Stepper:
-    """Muon, whose inner Adam runs at `adam_fraction` of the rate."""
+def muon(
+    task: Task, batch_size: int, adam_fraction: float = 1.0, weight_decay: float = 0.0
+) -> Stepper:
+    """Muon, whose inner AdamW runs at `adam_fraction` of the rate."""
 
     def at_rate(rate: Array | float) -> optax.GradientTransformation:
         return optax.contrib.muon(
-            rate, adam_learning_rate=adam_fraction * rate, muon_weight_dimension_numbers=muon_axes
+            rate,
+            weight_decay=weight_decay,
+            adam_learning_rate=adam_fraction * rate,
+            adam_weight_decay=weight_decay,
+            muon_weight_dimension_numbers=muon_axes,
         )
 
     return first_order(task, batch_size, at_rate)
@@ -87,11 +95,15 @@ def _lbfgs_step(
     return optimizer.update(grad, state, flat, value=value, grad=grad, value_fn=loss)
 
 
+def _is_matrix(params: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: leaf.ndim > 1, params)
+
+
 def muon_axes(params: PyTree) -> PyTree:
     """Orthogonalize each kernel as (fan-in, fan-out). Embeddings, heads and vectors go to Adam."""
 
     def axes(path: tuple, leaf: Array) -> optax.contrib.MuonDimensionNumbers | None:
-        if leaf.ndim < 2 or getattr(path[0], "key", None) in ("embedding", "head"):
+        if leaf.ndim < 2 or any(getattr(k, "key", None) in ("embedding", "head") for k in path[:1]):
             return None
         return optax.contrib.MuonDimensionNumbers(tuple(range(leaf.ndim - 1)), leaf.ndim - 1)
 

@@ -11,7 +11,12 @@ from benchmarks.tasks.task import PyTree, Task
 
 
 def soap(
-    task: Task, inverse_period: int, batch_size: int | None = None, draw_period: int | None = None
+    task: Task,
+    inverse_period: int,
+    batch_size: int | None = None,
+    draw_period: int | None = None,
+    weight_decay: float = 0.0,
+    longest_side: int = 10_000,
 ) -> Stepper:
     """opttx preconditions only matrices, so it gets each kernel as (fan-in, fan-out)."""
     like = task.init(0)
@@ -25,7 +30,12 @@ def soap(
     def evaluate(variables: PyTree, batch: PyTree, **unused: object) -> dict[str, Array]:
         return {"loss": task.loss(as_given(variables["params"]), batch)}
 
-    optimizer = opttx.SOAP(SimpleNamespace(evaluate=evaluate), precond_frequency=inverse_period)
+    optimizer = opttx.SOAP(
+        SimpleNamespace(evaluate=evaluate),
+        precond_frequency=inverse_period,
+        weight_decay=weight_decay,
+        max_precond_dim=longest_side,
+    )
 
     def train_state(params: PyTree, state: PyTree) -> opttx.TrainState:
         return opttx.TrainState(step=0, params=as_matrices(params), opt_state=state, apply_fn=None)

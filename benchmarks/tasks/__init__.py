@@ -3,7 +3,16 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks.tasks import autoencoder, classifier, fine_tuning, hard_pdes, pde, transformer
+from benchmarks.tasks import (
+    autoencoder,
+    classifier,
+    fine_tuning,
+    hard_pdes,
+    language_model,
+    pde,
+    residual,
+    transformer,
+)
 from benchmarks.tasks.task import Task
 
 # Each builder takes the folder that holds mnist.npz. The PDE builders switch JAX to float64.
@@ -11,6 +20,11 @@ TASKS: dict[str, Callable[[Path], Task]] = {
     "autoencoder": autoencoder.build,
     "classifier": classifier.build,
     "transformer": transformer.build,
+    "residual": residual.build,
+    **{
+        name: lambda _, size=size: language_model.build(size)
+        for name, size in language_model.SIZES.items()
+    },
     "fine_tuning": fine_tuning.build,
     "poisson_small": lambda _: pde.poisson(widths=(2, 64, 1), seconds=10),
     "poisson": lambda _: pde.poisson(widths=(2, 64, 64, 1), seconds=20),

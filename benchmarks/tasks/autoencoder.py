@@ -1,5 +1,6 @@
 """A deep, ill-conditioned autoencoder on the first 10,000 MNIST training images."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from jax import Array
 
 from benchmarks.tasks import mnist
 from benchmarks.tasks.layers import Layer, dense, init_mlp
-from benchmarks.tasks.task import Task
+from benchmarks.tasks.task import PyTree, Task
 
 WIDTHS = (784, 256, 128, 64, 16, 64, 128, 256, 784)
 LINEAR_LAYERS = (3, 7)  # the code and the output
@@ -30,12 +31,11 @@ def loss_fn(logits: Array, batch: dict[str, Array]) -> Array:
     return (jax.nn.softplus(logits) - batch["x"] * logits).sum(-1).mean()
 
 
-@jax.jit
-def _squared_error(params: list[Layer], batch: dict[str, Array]) -> Array:
-    return jnp.square(jax.nn.sigmoid(forward_fn(params, batch)) - batch["x"]).sum(-1).mean()
+def build(folder: Path, forward_fn: Callable[[PyTree, PyTree], Array] = forward_fn) -> Task:
+    @jax.jit
+    def squared_error(params: PyTree, batch: dict[str, Array]) -> Array:
+        return jnp.square(jax.nn.sigmoid(forward_fn(params, batch)) - batch["x"]).sum(-1).mean()
 
-
-def build(folder: Path) -> Task:
     data = {"x": mnist.load(folder, "train")["x"][:NUM_IMAGES].reshape(NUM_IMAGES, -1)}
     held_out = {"x": mnist.load(folder, "test")["x"][:NUM_HELD_OUT].reshape(NUM_HELD_OUT, -1)}
     return Task(
@@ -45,8 +45,8 @@ def build(folder: Path) -> Task:
         loss_fn=loss_fn,
         loss_kind="sigmoid",
         scores=lambda params: {
-            "error": float(_squared_error(params, data)),
-            "held-out error": float(_squared_error(params, held_out)),
+            "error": float(squared_error(params, data)),
+            "held-out error": float(squared_error(params, held_out)),
         },
         data=data,
         num_examples=NUM_IMAGES,
