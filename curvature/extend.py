@@ -19,7 +19,15 @@ from curvature._core.problem import (
     check_reduction,
     without_aux,
 )
-from curvature._core.split import AxisName, Part, Split, example_counts, has_examples
+from curvature._core.split import (
+    AxisName,
+    Part,
+    Split,
+    example_counts,
+    has_examples,
+    marked_varying,
+    varying_axes,
+)
 from curvature._core.tracing import entries_computed
 from curvature._core.trees import PyTree
 from curvature._operators.linear_operator import is_flat
@@ -64,12 +72,14 @@ __all__ = [
     "images_of_basis",
     "is_flat",
     "linearize",
+    "marked_varying",
     "sharding",
     "shifted_by_leaf",
     "sketch_rows",
     "solve_gradient",
     "trees",
     "validation",
+    "varying_axes",
     "with_arrays_exposed",
     "with_dense_products",
     "with_fast_convolutions",

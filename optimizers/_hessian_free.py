@@ -69,8 +69,6 @@ def hessian_free(
     >>> print(f"{state.info.loss:.1f} {updates:.2f}")  # −g / (G + λ) = 15 / (5 + 1)
     22.5 2.50
 
-    Give `init` the real parameters, from which steps on a stream take their length.
-
     Call it as `update(grads, state, params, batch=batch)`. `grads` is the gradient of the loss on
     the whole batch, reduced across devices and without weight decay; for complex parameters, the
     conjugate of what `jax.grad` returns. It saves the optimizer its backward pass; with `None` the
@@ -136,7 +134,7 @@ def hessian_free(
     is_usual = (curvature, step_rule, stopping_rule) == (GaussNewton(), Subspace(), None)
     is_usual &= adapts_quickly
     solve = Solve(preconditioner, stopping_rule, step_rule or LastIterate(), first_damping)
-    descend = Descend(first_damping, has_line_search=line_search is not None)
+    descend = Descend(first_damping)
     # A share stands for the batch only in a mean, and only a search can refuse its step.
     is_share_fair = reduction == "mean" and line_search is not None
     algorithm = Algorithm(

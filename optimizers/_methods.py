@@ -10,7 +10,7 @@ from curvature import Operator, Residual, StoppingRule
 from curvature.extend import PyTree, trees, with_dense_products
 from curvature.preconditioners import Automatic, Preconditioner
 from optimizers._damping.first import FirstDamping
-from optimizers._descent import step as descent
+from optimizers._descent.update import descend
 from optimizers._model import LocalModel
 from optimizers._regime import Regime
 from optimizers._state import HessianFreeState
@@ -85,18 +85,17 @@ class Descend:
     """
 
     first_damping: FirstDamping
-    has_line_search: bool
 
     def propose(
         self, model: LocalModel, state: HessianFreeState, regime: Regime, key: Array
     ) -> tuple[LocalModel, Proposal, HessianFreeState]:
         last, is_measured = state.last_step, regime.is_fixed
-        step, _, learned = descent.descend(
+        step, _, learned = descend(
             trees.from_real(model.gradient, model._like),
             last.descent,
+            model._like,
             with_momentum=~is_measured,
             is_usable=model._is_finite,
-            checked=last.rate if self.has_line_search else 0.0,
         )
         vectors = [trees.to_real(step), last.memory]
         # With no estimate of the curvature, the first λ comes from the slope alone.

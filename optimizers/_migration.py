@@ -6,10 +6,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from curvature.extend import PyTree
+from curvature.extend import PyTree, sharding, trees
+from optimizers._descent import format_2
+from optimizers._descent.state import Learned
+from optimizers._kronecker_descent import KroneckerDescentState
 from optimizers._state import HessianFreeState
 
 _MISSING = object()
+_VERSIONED = HessianFreeState, KroneckerDescentState, Learned
 # Where format 1 kept, in `last_step`, what is now in its `regime`.
 _MOVED = {"objective": "objective", "changes": "changed_batches"}
 _ADDED = "wins", "idle_shares", "descent", "past"
@@ -20,7 +24,8 @@ def migrate_state(saved: PyTree, like: PyTree) -> PyTree:
 
     From 0.1.0 the count, the damping, the last step, the preconditioner's state and `info` carry
     over. Kronecker descent has taken the place of its averaging, and starts from `like`, with a
-    short warm-up.
+    short warm-up. From 0.2.0 all carries over, and what descent kept for each tile of a layer is
+    merged for that layer.
 
     Args:
         saved: The checkpoint as it is read without a template: by `pickle`, by Flax's
@@ -30,17 +35,31 @@ def migrate_state(saved: PyTree, like: PyTree) -> PyTree:
 
     def restore(stored: Any, template: Any, path: tuple[Any, ...]) -> Any:
         if isinstance(template, HessianFreeState):
-            stored = _in_todays_format(stored, template)
-        return jax.tree.map_with_path(lambda rest, leaf: _leaf(stored, path, rest, leaf), template)
+            stored = _from_format_1(stored, template)
+        elif isinstance(template, KroneckerDescentState) and _child(stored, "refusals") is _MISSING:
+            stored = template._asdict() | {
+                name: _child(stored, name) for name in ("count", "descent")
+            }
+        elif isinstance(template, Learned) and not trees.size(template.momentum):
+            return template
+        elif isinstance(template, Learned) and _child(stored, "stacks") is not _MISSING:
+            tiled = jax.device_get(restore(stored, format_2.template(template), path))
+            stored = format_2.migrated(tiled, sharding.replicated(template))
 
-    return jax.tree.map_with_path(
-        lambda path, node: restore(_follow(saved, path), node, path),
-        like,
-        is_leaf=lambda node: isinstance(node, HessianFreeState),
-    )
+        def is_versioned(node: Any) -> bool:
+            return node is not template and isinstance(node, _VERSIONED)
+
+        def child(rest: tuple[Any, ...], node: Any) -> Any:
+            if is_versioned(node):
+                return restore(_follow(stored, rest), node, (*path, *rest))
+            return _leaf(stored, path, rest, node)
+
+        return jax.tree.map_with_path(child, template, is_leaf=is_versioned)
+
+    return restore(saved, like, ())
 
 
-def _in_todays_format(stored: Any, like: HessianFreeState) -> Any:
+def _from_format_1(stored: Any, like: HessianFreeState) -> Any:
     last = _child(stored, "last_step")
     if _child(last, "pace") is _MISSING:
         return stored

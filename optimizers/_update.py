@@ -16,7 +16,8 @@ from curvature.preconditioners import Sketch
 from optimizers import _regime as regimes
 from optimizers._damping.protocol import AnyDampingRule, adapt
 from optimizers._damping.review import Review, review_step
-from optimizers._descent import step as descent
+from optimizers._descent import state as descent
+from optimizers._descent.step import DescentState
 from optimizers._fit.units import Fit, Slope
 from optimizers._fit.update import update_factored, update_fit
 from optimizers._hyperparameters import rate_at
@@ -167,7 +168,8 @@ class Algorithm:
             raise ValueError(
                 "state was made with balance. Start from this optimizer's init(params)."
             )
-        if isinstance(state.last_step, LastStep):
+        last = state.last_step
+        if isinstance(last, LastStep) or isinstance(last.descent, DescentState):
             state = migrate_state(state, self.init(params))
         # A state restored from a checkpoint holds NumPy arrays.
         state = jax.tree.map(jnp.asarray, state)

@@ -93,20 +93,20 @@ def shard_count(array: Array, axis: int) -> int:
     return math.prod(sizes[name] for name in _axis_names(array)[axis])
 
 
-def spread(tree: PyTree, *, like: Array) -> PyTree:
-    """Shard each leaf's first axis over the mesh axes that shard `like`, if they divide it."""
+def zeros(shape: tuple[int, ...], *, like: Array) -> Array:
+    """Return zeros whose axes are sharded as those of `like` are, where the devices divide them."""
     given = _sharding(like)
-    if not isinstance(given, NamedSharding):
-        return tree
-    names = tuple(jax.tree.leaves(tuple(given.spec)))
-    devices = math.prod(given.mesh.shape[name] for name in names)
-    put = jax.sharding.reshard if isinstance(like, jax.core.Tracer) else jax.device_put
+    if shape == like.shape or not isinstance(given, NamedSharding) or given.mesh.empty:
+        return jnp.zeros_like(like, shape=shape)
 
-    def place(leaf: Array) -> Array:
-        spec = PartitionSpec() if len(leaf) % devices else PartitionSpec(names)
-        return put(leaf, NamedSharding(given.mesh, spec)) if names else leaf
+    def fitted(names: Any, length: int) -> Any:
+        devices = math.prod(given.mesh.shape[name] for name in jax.tree.leaves(names))
+        return None if length % devices else names
 
-    return jax.tree.map(place, tree)
+    placed = given.update(spec=PartitionSpec(*map(fitted, given.spec, shape)))
+    if isinstance(like, jax.core.Tracer):
+        return jnp.zeros(shape, like.dtype, out_sharding=placed if any(given.spec) else None)
+    return jnp.zeros(shape, like.dtype, device=placed)
 
 
 def auto_device_count(array: Array) -> int:

@@ -1,76 +1,139 @@
-"""How far each tile moves in a step, read once from the initial parameters."""
+"""How far each layer moves in a step: from its start, and from the way that it has come since."""
 
-import jax
+from typing import NamedTuple
+
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from optimizers._descent.tiles import Stack, as_matrices
-from optimizers._descent.whitening import mean_square
+from optimizers._descent.factors import times
+from optimizers._descent.layers import Layers
+from optimizers._descent.sizes import mean_square, size_of
 
-# For a model in which every matrix starts constant.
-_FALLBACK_SPREAD = 0.1
-# A layer that starts nearly at zero, such as a policy's head, must not stay there.
-_LEAST_OVER_TYPICAL = 0.25
-# One that starts at zero has all the way to go, as LoRA+ (Hayou et al., 2024) also found.
-_CONSTANT_OVER_TYPICAL = 3.0
-# Fine-tuning wants steps up to about ten times shorter than training from a random start.
-_MAX_CAUTION = 10.0
+# docs/descent.md says what each of these buys.
+_VECTOR_OVER_TYPICAL, _TYPICAL_WITHOUT_MATRICES = 4.0, 0.1
+_MAX_CAUTION, _PROBES = 10.0, 64
+_GROWTH_POWER, _LEAST_SHARE, _REACH, _SLACK = 0.45, 0.4, 2.0, 1.5
+_CONSISTENT, _GAIN_RATE, _MAX_GAIN = 0.72, 0.45, 7.0
+_FREE_ROAMING, _CALM_POWER, _CALM_STEPS, _CALMEST = 0.77, 3.0, 150.0, 0.05
+_MAX_SPARSITY_FACTOR = 4.0
+# The root mean square of normal numbers, over their `size_of`.
+_RMS_PER_SIZE = 2.5
 
 
-def unit_lengths(stacks: list[Stack], leaves: list[Array]) -> list[Array]:
-    """Return, for each stack, the lengths in which the steps of its tiles are measured.
+class Start(NamedTuple):
+    """What each layer's first values show.
 
-    For a matrix that is the spread of its entries, which its initializer fitted to its role.
-    Vectors, and matrices that start constant, take what is typical of the others.
+    Attributes:
+        floor: The spread that is usual for its shape.
+        unit: Its own spread, or else the floor. Its steps are measured in this.
+        size: Its root mean square, or else the unit.
+        caution: How many times shorter it steps for being trained already.
     """
-    matrices = [i for stack in stacks if not stack.is_vector for i in stack.members]
-    measured = {i: _measure(leaves[i]) for i in matrices or [i for s in stacks for i in s.members]}
-    typical = _geometric_mean([spread for spread, _ in measured.values()])
-    typical_length = _geometric_mean([spread / caution for spread, caution in measured.values()])
 
-    def of_tiles(stack: Stack, index: int) -> Array:
-        spread, caution = measured[index]
-        own = jnp.maximum(spread, _LEAST_OVER_TYPICAL * typical) / caution
-        of_layers = jnp.where(spread > 0, own, _CONSTANT_OVER_TYPICAL * typical_length)
-        return jnp.repeat(of_layers, stack.count(leaves[index]) // len(spread), axis=0)
-
-    def of_stack(stack: Stack) -> Array:
-        dtype = leaves[stack.members[0]].dtype
-        if stack.is_vector:
-            return typical_length.astype(dtype)
-        # A tile's mean square counts its padding too.
-        filled = mean_square(stack.gather([jnp.ones_like(leaf) for leaf in leaves]))
-        lengths = jnp.concatenate([of_tiles(stack, index) for index in stack.members])
-        return (lengths * jnp.sqrt(filled)).astype(dtype)
-
-    with jax.numpy_dtype_promotion("standard"):
-        return [of_stack(stack) for stack in stacks]
+    floor: Array
+    unit: Array
+    size: Array
+    caution: Array
 
 
-@jax.jit
-def _measure(leaf: Array) -> tuple[Array, Array]:
-    """Return each layer's spread, and how many times shorter it steps for being trained already.
+class Survey(NamedTuple):
+    """What is measured of each layer only in the steps in which the factors learn.
+
+    Attributes:
+        farthest: The largest root mean square that its recent travel has had, in its unit.
+        extent: About how large it is now.
+        roaming: That travel over what a random walk of the same steps would have.
+        reached: The share of its entries that its gradient reaches, as few of a table's are.
+    """
+
+    farthest: Array
+    extent: Array
+    roaming: Array
+    reached: Array
+
+
+def start_of(layers: Layers, params: list[Array]) -> Start:
+    spread, size, concentration = map(layers.join, zip(*map(_measure, params), strict=True))
+    is_vector = layers.constant([layout.is_vector for layout in layers.layouts]) > 0
+    floor = layers.constant([max(layout.view[1:]) ** -0.5 for layout in layers.layouts])
+    caution = jnp.clip(concentration**3, 1, _MAX_CAUTION)
+
+    def typical(values: Array, where: Array, otherwise: float) -> Array:
+        mean = jnp.exp(jnp.mean(jnp.log(values), where=where))
+        return jnp.where(jnp.any(where), mean, otherwise)
+
+    unit = jnp.maximum(spread, floor)
+    of_vectors = _VECTOR_OVER_TYPICAL * typical(unit, ~is_vector, _TYPICAL_WITHOUT_MATRICES)
+    unit = jnp.where(is_vector, jnp.maximum(spread, of_vectors), unit)
+    floor = jnp.where(is_vector, of_vectors, floor)
+    caution = jnp.where(is_vector, typical(caution, ~is_vector & (spread > 0), 1), caution)
+    return Start(floor, unit, jnp.maximum(size, unit), caution)
+
+
+def first_survey(start: Start) -> Survey:
+    # Every field gets a buffer of its own, so that the state can be donated.
+    return Survey(0 * start.size, 1 * start.size, 0 * start.size + 1, 0 * start.size + 1)
+
+
+def survey(
+    old: Survey,
+    start: Start,
+    *,
+    travel: Array,
+    walk: Array,
+    reached: Array,
+    size: Array | None,
+    fall: Array,
+) -> Survey:
+    """Take the mean squares of the recent travel and of a random walk, and `size_of` the layers."""
+    farthest = jnp.maximum(old.farthest, jnp.sqrt(travel))
+    farthest = jnp.minimum(farthest, 1 / jnp.finfo(jnp.float32).eps)
+    extent = jnp.hypot(start.size, _REACH * farthest * start.unit)
+    if size is not None:
+        # Bounds, a mask or a rate of zero may have held the parameters back, or they have shrunk.
+        found = jnp.maximum(_RMS_PER_SIZE * size, start.floor * fall)
+        extent = jnp.minimum(extent, _SLACK * found)
+    roaming = jnp.where(walk > 0, jnp.sqrt(travel / walk), 1)
+    return Survey(farthest, extent, roaming, jnp.where(reached > 0, reached, old.reached))
+
+
+def lengths(
+    start: Start, survey: Survey, gain: Array, consistency: Array, age: Array
+) -> tuple[Array, Array]:
+    """Return each layer's length in its unit, and its next gain."""
+    extent = survey.extent / start.unit
+    growth = jnp.maximum(survey.extent / start.size, 1)
+    grown = jnp.minimum(jnp.maximum(growth**_GROWTH_POWER, _LEAST_SHARE * growth), extent)
+    gain = gain * jnp.exp(_GAIN_RATE * (jnp.minimum(consistency, 1) - _CONSISTENT))
+    gain = jnp.clip(gain, 1, _MAX_GAIN * extent / grown)
+    calm = jnp.clip((survey.roaming / _FREE_ROAMING) ** _CALM_POWER, _CALMEST, 1)
+    calm **= jnp.minimum(age / _CALM_STEPS, 1)
+    sparse = jnp.minimum(survey.reached**-0.5, _MAX_SPARSITY_FACTOR)
+    return grown * gain * calm * sparse / start.caution, gain
+
+
+def _measure(matrices: Array) -> tuple[Array, Array, Array]:
+    """Return each layer's spread, its root mean square, and how concentrated it is.
 
     Training concentrates a matrix in a few directions. Independent entries of unit variance give
     WᵀW / rows a mean squared eigenvalue of 1 + columns / rows (Marchenko and Pastur, 1967).
     """
-    layers = leaf.reshape(as_matrices(leaf.shape))
-    layers = layers.mT if layers.shape[1] < layers.shape[2] else layers
-    _, rows, columns = layers.shape
-    # Starting from one entry leaves a constant matrix no rounding error to be mistaken for spread.
-    shifted = layers - layers[:, :1, :1]
-    centred = shifted - shifted.mean((1, 2), keepdims=True)
-    spread = jnp.sqrt(mean_square(centred))
-    standard = jnp.where(spread > 0, centred / spread, 0)
-    gram = jnp.matmul(standard.mT, standard, precision="highest") / rows
-    concentration = columns * mean_square(gram) / (1 + (columns + 1) / rows)
+    matrices = matrices.mT if matrices.shape[1] < matrices.shape[2] else matrices
+    _, rows, columns = matrices.shape
+    centred = matrices - jnp.mean(matrices, axis=(1, 2), keepdims=True)
+    size, spread = _RMS_PER_SIZE * size_of(matrices), _RMS_PER_SIZE * size_of(centred)
+    # The rounding of a constant's mean is no spread.
+    spread = jnp.where(spread > 1e-4 * size, spread, 0)
+    if columns == 1:
+        return spread, size, jnp.ones_like(size)
+    standard = centred * jnp.where(spread > 0, 1 / spread, 0)[:, None, None].astype(centred.dtype)
+    probed = standard
+    if columns > _PROBES:
+        # Hutchinson's estimate of the norm.
+        signs = np.random.RandomState(0).choice([-1, 1], (1, columns, _PROBES))
+        probed = times(standard, jnp.asarray(signs, standard.dtype)) / _PROBES**0.5
+    gram = mean_square(times(standard.mT.conj(), probed) / rows) * probed.shape[2]
+    concentration = jnp.where(spread > 0, gram / mean_square(standard) ** 2, 1)
     # In a small matrix, chance alone concentrates by a few times 1 / rows.
-    excess = concentration / (1 + 8 / rows)
-    return spread, jnp.clip(excess**3, 1, _MAX_CAUTION)
-
-
-def _geometric_mean(arrays: list[Array]) -> Array:
-    with jax.numpy_dtype_promotion("standard"):
-        values = jnp.concatenate([array.ravel() for array in arrays])
-    mean = jnp.exp(jnp.mean(jnp.log(values), where=values > 0))
-    return jnp.where(jnp.any(values > 0), mean, _FALLBACK_SPREAD)
+    return spread, size, concentration / (1 + (columns + 1) / rows) / (1 + 8 / rows)

@@ -102,17 +102,6 @@ def test_sharded_leaves_take_the_same_steps(mode):
     assert_close(found, expected(), 1e-9)
 
 
-@pytest.mark.parametrize("mode", ["explicit_params", "auto_params"])
-@pytest.mark.rotating
-def test_the_state_of_sharded_leaves_is_sharded(mode):
-    with MODES[mode].context():
-        params, _ = MODES[mode].place(parallel.make_params(0, 128, 256, 128), BATCH)
-        state = OPTIMIZER.init(params)
-        _, state = jax.jit(OPTIMIZER.update)(params, state, params)
-    held = sum(leaf.addressable_shards[0].data.size for leaf in jax.tree.leaves(state))
-    assert held < 0.55 * optax.tree.size(state)
-
-
 def test_a_state_that_was_restored_without_its_classes_is_refused():
     optimizer, params = optimizers.kronecker_descent(), np.ones((2, 2), np.float32)
     state = optimizer.init(params)

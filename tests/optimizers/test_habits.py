@@ -22,13 +22,9 @@ SLOW = {
     "hinge": dict(hinge=True),
     "heads": dict(heads=4),
     "fine_tuning": dict(steps=200, pretraining=1000),
-}
-# The manual lists these as limits. A change that removes one must also remove it there.
-BEHIND = {
     "raw_pixels": dict(white=255.0, side=14, hidden=(64,)),
     "long": dict(steps=20_000),
 }
-IS_BEHIND = [pytest.mark.slow, pytest.mark.xfail(strict=True, raises=AssertionError)]
 
 
 @functools.cache
@@ -41,8 +37,7 @@ def train_and_test():
 @pytest.mark.parametrize(
     "changes",
     [pytest.param(changes, id=name) for name, changes in QUICK.items()]
-    + [pytest.param(changes, id=name, marks=pytest.mark.slow) for name, changes in SLOW.items()]
-    + [pytest.param(changes, id=name, marks=IS_BEHIND) for name, changes in BEHIND.items()],
+    + [pytest.param(changes, id=name, marks=pytest.mark.slow) for name, changes in SLOW.items()],
 )
 @pytest.mark.rotating
 def test_both_optimizers_end_within_a_point_of_adam(changes):

@@ -1,7 +1,6 @@
 """`kronecker_descent` on given gradients: what it converges to, and what it must not depend on."""
 
 import functools
-import math
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +8,13 @@ import numpy as np
 import optax
 import pytest
 import scipy.linalg
+from hypothesis import given
+from hypothesis import strategies as st
 
 import optimizers
 from benchmarks.tasks import transformer
 from curvature.extend import trees
-from optimizers._descent import tiles, whitening
+from optimizers._descent import factors, layout
 from tests.oracles import assert_close, flat, normal
 
 OPTIMIZER = optimizers.kronecker_descent()
@@ -41,25 +42,61 @@ def updates_for(params, grads, optimizer=OPTIMIZER):
     return jax.device_get(scan(optimizer, params, grads)[1])
 
 
-def test_the_factors_tend_to_the_inverse_roots_of_a_kronecker_covariance():
+@pytest.mark.parametrize("rounding", ["float32", "bfloat16"])
+def test_the_factors_tend_to_the_inverse_roots_of_a_kronecker_covariance(rounding, monkeypatch):
     def root(seed, size):
         axes = np.linalg.qr(normal(seed, size, size))[0]
         return axes * np.geomspace(1, 0.2, size) @ axes.T
 
-    left, right = root(0, 16), root(1, 8)
+    # An accelerator's default precision rounds the operands of a product.
+    def times(*operands):
+        return jnp.matmul(*(x.astype(rounding).astype(x.dtype) for x in operands))
+
+    monkeypatch.setattr(factors, "times", times)
+    left, right, shape = root(0, 16), root(1, 8), layout.layout_of((64, 16, 8))
     samples = np.float32(left @ normal(2, 300, 64, 16, 8) @ right)
 
-    def learn(factors, sample):
-        return factors.learn(sample, True), None
+    def learn(pair, sample):
+        white = factors.whiten(shape, pair, sample)
+        sizes = (jnp.mean(x, (1, 2), keepdims=True) for x in (white**2, abs(sample)))
+        return factors.learn(shape, pair, white, *factors.lesson(*sizes)), None
 
-    factors, _ = jax.lax.scan(learn, whitening.first_factors(samples[0]), samples)
-    for found, given in zip(factors, (left, right), strict=True):
-        # At the fixed point, FCF + F / 10 = I up to a scale. Unwhitened, these would span 25 times.
-        found = np.mean(found, axis=0)
-        values = scipy.linalg.eigvals(
-            found @ given @ given @ found, np.eye(len(found)) - found / 10
-        )
+    pair, _ = jax.lax.scan(learn, tuple(map(jnp.zeros, shape.factor_shapes())), samples)
+    for found, truth in zip(factors.blocks_of(shape, pair), (left, right), strict=True):
+        # At the fixed point, FCF + F / 2 = I up to a scale. Unwhitened, these would span 25 times.
+        assert np.linalg.eigvalsh(found).min() > 0
+        found = np.mean(found, axis=(0, 1))
+        values = scipy.linalg.eigvals(found @ truth @ truth @ found, np.eye(len(found)) - found / 2)
         assert values.real.max() / values.real.min() < 1.5
+
+
+def test_whitening_is_the_product_with_two_block_diagonal_matrices():
+    shape, matrix = layout.layout_of((131, 67)), np.float32(normal(0, 1, 131, 67))
+    pair = tuple(np.float32(normal(1, *each)) for each in shape.factor_shapes())
+    left, right = (scipy.linalg.block_diag(*x[0]) for x in factors.blocks_of(shape, pair))
+    expected = left[:131, :131] @ matrix[0] @ right[:67, :67]
+    assert not left[0, -1] and right[0, -1]
+    assert_close(factors.whiten(shape, pair, matrix)[0], expected, 1e-5)
+
+
+MAGNITUDES = st.sampled_from([0, 1e-45, 1e-39, 1.2e-38, 1e-33, 1e-20, 1, 1e20, 1e33, 3.4e38])
+BURSTS = st.lists(st.tuples(MAGNITUDES, MAGNITUDES, st.integers(1, 20)), min_size=3, max_size=12)
+
+
+@given(BURSTS, st.sampled_from([0, 1e-30, 1, 1e25]), st.booleans())
+def test_finite_gradients_of_any_size_give_finite_updates_and_states(bursts, start, is_even):
+    """In each burst one entry has a size of its own."""
+    *sizes, counts = np.transpose(bursts)
+    most, first = (np.resize(np.repeat(each, counts.astype(int)), 60) for each in sizes)
+
+    def sized(draws):
+        entries = np.sign(draws) if is_even else np.tanh(draws)
+        scales = np.where(np.arange(draws[0].size) == 0, first[:, None], most[:, None])
+        return np.float32(entries * scales.reshape(draws.shape))
+
+    params = jax.tree.map(lambda leaf: np.float32(start) * leaf, PARAMS)
+    state, updates = scan(OPTIMIZER, params, jax.tree.map(sized, gradients(PARAMS, 60)))
+    assert np.isfinite(flat((state, updates))).all() and state.descent.steps == 60
 
 
 @pytest.mark.parametrize("scale", [2.0**-100, 2.0**100])
@@ -69,14 +106,44 @@ def test_the_scale_of_the_loss_changes_no_step(scale):
     assert_close(updates_for(PARAMS, scaled), updates_for(PARAMS, grads), 1e-6)
 
 
-def test_a_gradient_that_falls_to_the_least_normal_number_gives_finite_steps():
-    grads = np.float32([[1.0], [1.2e-38], [1.0]])
-    assert np.all(updates_for(np.zeros(1, np.float32), grads) < 0)
-
-
-def test_steps_are_proportional_to_the_initial_parameters():
+def test_steps_are_proportional_to_parameters_of_at_least_the_usual_size():
     larger, grads = jax.tree.map(lambda leaf: 1000 * leaf, PARAMS), gradients(PARAMS)
     assert_close(flat(updates_for(larger, grads)), 1000 * flat(updates_for(PARAMS, grads)), 1e-5)
+
+
+def test_a_placeholder_in_init_changes_no_step():
+    def init(params):
+        return OPTIMIZER.init(jax.tree.map(jnp.zeros_like, params))
+
+    grads, blind = gradients(PARAMS), optax.GradientTransformation(init, OPTIMIZER.update)
+    assert_close(updates_for(PARAMS, grads, blind), updates_for(PARAMS, grads), 1e-6)
+
+
+def test_init_takes_what_adams_takes_and_an_integer_stays_as_it_is():
+    params = {"kernel": PARAMS["kernel"], "counter": 3, "none": None, "empty": np.zeros((0, 2))}
+    state = OPTIMIZER.init(params)
+    described = jax.eval_shape(lambda: params)
+    assert jax.tree.map(jnp.shape, OPTIMIZER.init(described)) == jax.tree.map(jnp.shape, state)
+    grads = jax.grad(lambda p: p["counter"] * p["kernel"].sum(), allow_int=True)(params)
+    after = optax.apply_updates(params, OPTIMIZER.update(grads, state, params)[0])
+    assert after["counter"] == 3 and np.all(after["kernel"] < params["kernel"])
+    assert OPTIMIZER.update({}, OPTIMIZER.init({}))[0] == {}
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_constant_rate_that_was_meant_for_adam_is_warned_about():
+    with pytest.warns(UserWarning, match="rate for Adam"):
+        optimizers.kronecker_descent(1e-3)
+    for rate in 0.0, 0.1, optax.constant_schedule(1e-3):
+        optimizers.kronecker_descent(rate)
+
+
+def test_gradients_that_stay_non_finite_end_in_nan_and_not_in_silence():
+    grads = gradients(PARAMS, 60)
+    grads["bias"][5:, 0] = np.inf
+    state, updates = scan(OPTIMIZER, PARAMS, grads)
+    assert not updates["kernel"][5:55].any() and np.isnan(updates["kernel"][55:]).all()
+    assert state.refusals == 55 and np.isfinite(flat(state)).all()
 
 
 @pytest.mark.parametrize("leaf", ["bias", "kernel"])
@@ -149,26 +216,6 @@ def test_leaves_of_any_form_take_the_steps_of_their_matrices():
     assert_close(as_matrices(updates_for(given, grads)), expected, 1e-5)
 
 
-def test_tiles_hold_each_entry_once_and_give_it_back():
-    shapes = (), (0, 3), (70, 3), (3, 70), (2, 65, 130), (1, 9, 1), (3, 3, 5, 7), (2, 2, 4, 4)
-    leaves = [np.arange(1.0, math.prod(shape) + 1).reshape(shape) for shape in shapes]
-
-    @jax.jit
-    def there_and_back(leaves):
-        stacks = tiles.stacks_of(leaves)
-        gathered = [stack.gather(leaves) for stack in stacks]
-        return gathered, [s.scatter(x, leaves) for s, x in zip(stacks, gathered, strict=True)]
-
-    gathered, scattered = jax.device_get(there_and_back(leaves))
-    np.testing.assert_array_equal(
-        np.sort(flat(gathered)[flat(gathered) > 0]), np.sort(flat(leaves))
-    )
-    returned = {index: leaf for part in scattered for index, leaf in part.items()}
-    assert sorted(returned) == [0, 2, 3, 4, 5, 6, 7]
-    for index, leaf in returned.items():
-        np.testing.assert_array_equal(leaf, leaves[index])
-
-
 def fit(loss, params, steps):
     optimizer = optimizers.kronecker_descent(
         optax.linear_schedule(1.0, 0.0, steps // 2, steps // 2)
@@ -231,8 +278,8 @@ def test_each_of_the_heads_that_take_turns_goes_on_learning_its_factors(cycle):
     heads = np.float32(normal(0, 8, 6, 4))
     is_active = np.arange(200)[:, None] % cycle == np.arange(8) % cycle
     grads = gradients(heads, 200) * is_active[:, :, None, None]
-    early, late = (scan(OPTIMIZER, heads, grads[:n])[0].descent.stacks[0] for n in (40, 200))
-    assert np.all(np.any(early.factors.left != late.factors.left, axis=(1, 2)))
+    early, late = (scan(OPTIMIZER, heads, grads[:n])[0].descent.left for n in (40, 200))
+    assert np.all(np.any(early != late, axis=(1, 2)))
 
 
 @pytest.mark.parametrize(
@@ -244,7 +291,7 @@ def test_each_of_the_heads_that_take_turns_goes_on_learning_its_factors(cycle):
     ],
 )
 def test_scanned_heads_and_experts_are_told_from_convolutions(shape, view):
-    assert tiles.as_matrices(shape) == view
+    assert layout.as_matrices(shape) == view
 
 
 def test_params_may_hold_what_has_no_gradient_as_an_equinox_model_does():
@@ -258,9 +305,10 @@ def test_params_may_hold_what_has_no_gradient_as_an_equinox_model_does():
 def test_a_trained_matrix_takes_shorter_steps_than_a_random_one_of_its_spread():
     random = normal(0, 64, 64)
     trained = random + 0.5 * normal(1, 64, 3) @ normal(2, 3, 64)
-    params = [np.float32(random / random.std()), np.float32(trained / trained.std())]
+    params = [np.float32(each / abs(each - each.mean()).mean()) for each in (random, trained)]
     first, second = updates_for(params, gradients(params))
-    assert_close(10 * second, first, 1e-4)
+    # Later on, the one that has travelled further takes longer steps.
+    assert_close(10 * second[0], first[0], 1e-4)
 
 
 def distilgpt2_shapes():
@@ -283,10 +331,24 @@ def test_the_state_is_at_most_four_times_the_parameters(shapes):
     assert trees.size(jax.eval_shape(OPTIMIZER.init, params)) <= 4 * trees.size(params)
 
 
-def test_the_number_of_matrix_products_does_not_grow_with_the_leaves():
-    def products(count):
-        params = [jax.ShapeDtypeStruct((40 + i, 64), "float32") for i in range(count)]
-        state = jax.eval_shape(OPTIMIZER.init, params)
-        return str(jax.make_jaxpr(OPTIMIZER.update)(params, state)).count("dot_general")
+def lowered(shapes):
+    params = [jax.ShapeDtypeStruct(shape, "float32") for shape in shapes]
+    return jax.jit(OPTIMIZER.update).lower(params, jax.eval_shape(OPTIMIZER.init, params), params)
 
-    assert products(30) == products(1) > 0
+
+def test_the_number_of_matrix_products_does_not_grow_with_small_leaves_of_one_shape():
+    few, many = (lowered([(40, 64)] * count).as_text().count("dot_general") for count in (1, 30))
+    assert many == few > 0
+
+
+def test_a_step_has_one_conditional_no_loop_and_no_product_in_full_precision():
+    text = lowered([(300, 200), (200,), (3, 3, 4, 8), (20_000, 8)]).as_text()
+    assert text.count("stablehlo.case") + text.count("stablehlo.if") == 1
+    assert "stablehlo.while" not in text and "HIGHEST" not in text
+
+
+def test_a_large_table_takes_no_factors_and_is_scaled_entry_by_entry():
+    table = np.zeros((9000, 2), np.float32)
+    grads = gradients(table)
+    scales = np.float32(np.geomspace(1e-2, 1e2, table.size).reshape(table.shape))
+    assert_close(updates_for(table, scales * grads), updates_for(table, grads), 1e-4)
