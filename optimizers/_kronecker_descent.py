@@ -101,7 +101,9 @@ def kronecker_descent(
             params = jax.tree.map(_if_trained, grads, params, is_leaf=lambda grad: grad is None)
         like = grads if params is None else params
         if isinstance(learned, DescentState):
-            learned = format_2.migrated(learned, descent.init(like))
+            learned = format_2.migrated(
+                learned, descent.init(trees.zeros_like(like) if params is None else like)
+            )
         if not isinstance(learned, descent.Learned) or _shapes(learned.momentum) != _shapes(like):
             raise ValueError(
                 "state is not that of kronecker_descent for these parameters. Call "

@@ -1,6 +1,7 @@
 """Opening the state of descent in format 2, which cut leaves into stacks of equal tiles.
 
-Each tile had its own factors, size and length. A layer now takes the mean over its tiles.
+Each tile had its own factors, size and length. A layer takes them from its first row and column of
+tiles, which have the least padding.
 """
 
 import math
@@ -43,7 +44,7 @@ class _Part(NamedTuple):
         return layers, -(-rows // height), -(-columns // width), height, width
 
     @property
-    def count(self) -> int:
+    def tile_count(self) -> int:
         return math.prod(self.grid[:3])
 
 
@@ -52,7 +53,7 @@ def template(like: Learned) -> DescentState:
 
     def stack(parts: list[_Part]) -> StackState:
         def zeros(*shape: int) -> Array:
-            return jnp.zeros((sum(part.count for part in parts), *shape), parts[0].dtype)
+            return jnp.zeros((sum(part.tile_count for part in parts), *shape), parts[0].dtype)
 
         long, short = parts[0].tile
         pair = Factors(zeros(long, long), zeros(short, short)) if short > 1 else NoFactors()
@@ -71,24 +72,32 @@ def migrated(old: DescentState, like: Learned) -> Learned:
     of_leaves: dict[int, list[tuple[_Part, StackState]]] = {}
     for parts, stack in zip(_stacks(like), old.stacks, strict=True):
         stack = stack._replace(lengths=jnp.broadcast_to(stack.lengths, stack.usual_size.shape))
-        for part, end in zip(parts, np.cumsum([part.count for part in parts]), strict=True):
+        for part, end in zip(parts, np.cumsum([part.tile_count for part in parts]), strict=True):
             of_leaves.setdefault(part.leaf, []).append((part, _tiles(stack, part, end)))
 
     numbers = []
-    for index, parts in sorted(of_leaves.items()):
-        part, shape = parts[0][0], leaves[index].shape
-        tiles = jax.tree.map(lambda *each: sum(each) / len(each), *(tiles for _, tiles in parts))
-        usual, length, travel = map(_layer_mean, (tiles.usual_size, tiles.lengths, tiles.travel**2))
+    for index, halves in sorted(of_leaves.items()):
+        part, shape = halves[0][0], leaves[index].shape
+        tiles = jax.tree.map(lambda *each: sum(each) / len(each), *(tiles for _, tiles in halves))
         # Sizes and lengths were means over whole tiles, padding included.
         filled = math.prod(part.layout.view) / math.prod(part.grid)
-        usual, length = usual / filled, length / filled**0.5
+        usual = jnp.mean(tiles.usual_size, axis=(1, 2, 3, 4)) / filled
+        _, rows, columns = part.layout.view
+        first_filled = min(rows / part.grid[3], 1) * min(columns / part.grid[4], 1)
+        length = tiles.lengths[:, 0, 0, 0, 0] / first_filled**0.5
+        travel = jnp.mean(tiles.travel[:, 0, 0] ** 2, axis=(1, 2))
         per_usual = jnp.where(usual > 0, 1 / usual, 0)[:, None, None, None, None]
         numbers.append((usual / 2, length, jnp.sqrt(travel)))
-        pieces = [_joined(part, each.momentum * (each.usual_size * per_usual)) for _, each in parts]
+        pieces = [
+            _joined(part, each.momentum * (each.usual_size * per_usual)) for _, each in halves
+        ]
         leaves[index] = (jax.lax.complex(*pieces) if pieces[1:] else pieces[0]).reshape(shape)
         if part.layout.is_factored:
             pair = left[index], right[index]
-            sides = tiles.factors.left.mean(2), tiles.factors.right.mean(1)
+            sides = (
+                _even(tiles.factors.left[:, :, 0], rows),
+                _even(tiles.factors.right[:, 0], columns),
+            )
             blocks = tuple(map(_reblocked, sides, factors.blocks_of(part.layout, pair)))
             left[index], right[index] = factors.kept(part.layout, (blocks[0], blocks[1]), like=pair)
         else:
@@ -102,7 +111,7 @@ def migrated(old: DescentState, like: Learned) -> Learned:
     )
     # The old length allows for a trained matrix already, and a shorter one stays as short.
     unit = jnp.maximum(length, fresh.floor)
-    caution = jnp.clip(unit / length, 1, fresh.caution)
+    caution = jnp.clip(unit / length, 1, lengths.MAX_CAUTION)
     start = lengths.Start(fresh.floor, unit, unit, caution)
     survey = lengths.first_survey(start)._replace(
         farthest=travel / 2, extent=unit * jnp.hypot(1, travel)
@@ -113,7 +122,7 @@ def migrated(old: DescentState, like: Learned) -> Learned:
         start=start,
         survey=survey,
     )
-    momentum, left, right = map(structure.unflatten, (leaves, left, right))
+    momentum, left, right = (jax.tree.unflatten(structure, x) for x in (leaves, left, right))
     return Learned(old.steps, momentum, like.travel, left, right, small)
 
 
@@ -132,7 +141,7 @@ def _stacks(like: Learned) -> list[list[_Part]]:
         return list(groups.values())
 
     parts = [part for stack in grouped(64) for part in stack]
-    size = sum(part.count * (sum(part.tile) ** 2 - math.prod(part.tile)) for part in parts)
+    size = sum(part.tile_count * (sum(part.tile) ** 2 - math.prod(part.tile)) for part in parts)
     fits = size <= max(4 * sum(math.prod(part.layout.view) for part in parts), 2**22)
     return grouped(64 if fits else 2)
 
@@ -141,7 +150,7 @@ def _tiles(stack: StackState, part: _Part, end: int) -> StackState:
     """Return a part's tiles on its grid, and turned as the leaf is."""
 
     def on_grid(array: Array) -> Array:
-        return array[end - part.count : end].reshape(*part.grid[:3], *array.shape[1:])
+        return array[end - part.tile_count : end].reshape(*part.grid[:3], *array.shape[1:])
 
     tiles = jax.tree.map(on_grid, stack)
     if not part.is_wide:
@@ -151,8 +160,12 @@ def _tiles(stack: StackState, part: _Part, end: int) -> StackState:
     )
 
 
-def _layer_mean(tiles: Array) -> Array:
-    return jnp.mean(tiles, axis=(1, 2, 3, 4))
+def _even(blocks: Array, side: int) -> Array:
+    """Scale each block to a mean diagonal of 1, since only the product of a pair had a scale."""
+    _, count, width, _ = blocks.shape
+    is_line = np.arange(count * width).reshape(1, count, width) < side
+    means = jnp.mean(jnp.diagonal(blocks, axis1=2, axis2=3), axis=2, where=is_line)
+    return blocks / means[..., None, None]
 
 
 def _joined(part: _Part, tiles: Array) -> Array:

@@ -39,6 +39,10 @@ class Layers(NamedTuple):
     def counts(self) -> list[int]:
         return [layout.view[0] for layout in self.layouts]
 
+    @property
+    def is_vector(self) -> Array:
+        return self.constant([layout.is_vector for layout in self.layouts]) > 0
+
     def matrices(self, leaves: Iterable[Array]) -> list[Array]:
         return list(map(Layout.matrices, self.layouts, leaves))
 

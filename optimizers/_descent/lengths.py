@@ -8,15 +8,16 @@ from jax import Array
 
 from optimizers._descent.factors import times
 from optimizers._descent.layers import Layers
-from optimizers._descent.sizes import mean_square, size_of
+from optimizers._descent.sizes import mean_absolute, mean_square, size_of
 
 # docs/descent.md says what each of these buys.
 _VECTOR_OVER_TYPICAL, _TYPICAL_WITHOUT_MATRICES = 4.0, 0.1
-_MAX_CAUTION, _PROBES = 10.0, 64
+MAX_CAUTION, _PROBES = 10.0, 64
 _GROWTH_POWER, _LEAST_SHARE, _REACH, _SLACK = 0.45, 0.4, 2.0, 1.5
 _CONSISTENT, _GAIN_RATE, _MAX_GAIN = 0.72, 0.45, 7.0
 _FREE_ROAMING, _CALM_POWER, _CALM_STEPS, _CALMEST = 0.77, 3.0, 150.0, 0.05
 _MAX_SPARSITY_FACTOR = 4.0
+_SMALL_ENTRY, _MASK_OVER_TYPICAL = 1e-3, 1e4
 # The root mean square of normal numbers, over their `size_of`.
 _RMS_PER_SIZE = 2.5
 
@@ -55,9 +56,12 @@ class Survey(NamedTuple):
 
 def start_of(layers: Layers, params: list[Array]) -> Start:
     spread, size, concentration = map(layers.join, zip(*map(_measure, params), strict=True))
-    is_vector = layers.constant([layout.is_vector for layout in layers.layouts]) > 0
-    floor = layers.constant([max(layout.view[1:]) ** -0.5 for layout in layers.layouts])
-    caution = jnp.clip(concentration**3, 1, _MAX_CAUTION)
+    is_vector, views = layers.is_vector, [layout.view for layout in layers.layouts]
+    # Either side may be the fan-in. Assume the longer, or a mean if there is all the way to go.
+    longer = layers.constant([max(rows, columns) for _, rows, columns in views])
+    mean_side = layers.constant([(rows * columns) ** 0.5 for _, rows, columns in views])
+    floor = jnp.where(spread > 0, longer, mean_side) ** -0.5
+    caution = jnp.clip(concentration**3, 1, MAX_CAUTION)
 
     def typical(values: Array, where: Array, otherwise: float) -> Array:
         mean = jnp.exp(jnp.mean(jnp.log(values), where=where))
@@ -77,25 +81,28 @@ def first_survey(start: Start) -> Survey:
 
 
 def survey(
-    old: Survey,
+    layers: Layers,
     start: Start,
+    old: Survey,
     *,
+    gradients: list[Array],
+    params: list[Array] | None,
     travel: Array,
     walk: Array,
-    reached: Array,
-    size: Array | None,
     fall: Array,
 ) -> Survey:
-    """Take the mean squares of the recent travel and of a random walk, and `size_of` the layers."""
+    """Take the mean squares of the recent travel and of a random walk, and the rate's fall."""
     farthest = jnp.maximum(old.farthest, jnp.sqrt(travel))
     farthest = jnp.minimum(farthest, 1 / jnp.finfo(jnp.float32).eps)
     extent = jnp.hypot(start.size, _REACH * farthest * start.unit)
-    if size is not None:
+    if params is not None:
         # Bounds, a mask or a rate of zero may have held the parameters back, or they have shrunk.
-        found = jnp.maximum(_RMS_PER_SIZE * size, start.floor * fall)
-        extent = jnp.minimum(extent, _SLACK * found)
+        found = _RMS_PER_SIZE * layers.join(map(size_of, params))
+        extent = jnp.minimum(extent, _SLACK * jnp.maximum(found, start.floor * fall))
     roaming = jnp.where(walk > 0, jnp.sqrt(travel / walk), 1)
-    return Survey(farthest, extent, roaming, jnp.where(reached > 0, reached, old.reached))
+    reached = layers.join(mean_absolute(jnp.sign(abs(each))) for each in gradients)
+    reached = jnp.where(~layers.is_vector & (reached > 0), reached, old.reached)
+    return Survey(farthest, extent, roaming, reached)
 
 
 def lengths(
@@ -121,6 +128,7 @@ def _measure(matrices: Array) -> tuple[Array, Array, Array]:
     """
     matrices = matrices.mT if matrices.shape[1] < matrices.shape[2] else matrices
     _, rows, columns = matrices.shape
+    matrices = _unmasked(matrices)
     centred = matrices - jnp.mean(matrices, axis=(1, 2), keepdims=True)
     size, spread = _RMS_PER_SIZE * size_of(matrices), _RMS_PER_SIZE * size_of(centred)
     # The rounding of a constant's mean is no spread.
@@ -137,3 +145,10 @@ def _measure(matrices: Array) -> tuple[Array, Array, Array]:
     concentration = jnp.where(spread > 0, gram / mean_square(standard) ** 2, 1)
     # In a small matrix, chance alone concentrates by a few times 1 / rows.
     return spread, size, concentration / (1 + (columns + 1) / rows) / (1 + 8 / rows)
+
+
+def _unmasked(matrices: Array) -> Array:
+    """Take for zero what is infinite or far beyond the rest, such as the logit of a banned class."""
+    sizes = jnp.where(jnp.isfinite(matrices), abs(matrices), 0)
+    typical = jnp.exp(jnp.mean(jnp.log(sizes + _SMALL_ENTRY), axis=(1, 2), keepdims=True))
+    return jnp.where(abs(matrices) / _MASK_OVER_TYPICAL < typical, matrices, 0)

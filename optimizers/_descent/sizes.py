@@ -14,6 +14,8 @@ _MAX_SURPRISE = 30.0
 # This far beyond it, a gradient is taken for corrupt, and counts as a slightly large ordinary one.
 _CORRUPT, _CORRUPT_COUNTS_AS = 1e4, 1.5
 _MAX_PEAK = 1e6
+# The first gradients have nothing to be judged by. A fall this steep, so early, shows them corrupt.
+_FALSE_START, _PROBATION_STEPS, _FIRST_STEPS = 1e-3, 50, 5
 
 
 class Sizes(NamedTuple):
@@ -63,8 +65,11 @@ def newest_weight(age: Array, forgetting: float) -> Array:
 
 
 def observe(old: Sizes, size: Array, is_sample: Array, age: Array) -> tuple[Sample, Sizes]:
-    usual = jnp.where(old.usual > 0, old.usual, size)
-    peak = jnp.clip(old.peak * (1 - 1 / age), 1, _MAX_PEAK)
+    restarts = (size < _FALSE_START * old.usual) & (age <= _PROBATION_STEPS)
+    # Or the very first were mere rounding, and all later ones would pass for corrupt.
+    restarts |= (size > _CORRUPT * old.usual) & (age <= _FIRST_STEPS)
+    usual = jnp.where((old.usual > 0) & ~restarts, old.usual, size)
+    peak = jnp.clip(old.peak * jnp.where(restarts, old.usual / size, 1 - 1 / age), 1, _MAX_PEAK)
     surprise = size / usual
     counted = jnp.minimum(surprise, _MAX_SURPRISE * peak)
     counted = jnp.where(surprise > _CORRUPT * peak, _CORRUPT_COUNTS_AS, counted)
@@ -72,9 +77,9 @@ def observe(old: Sizes, size: Array, is_sample: Array, age: Array) -> tuple[Samp
     sample = Sample(
         factor=jnp.where(is_sample, counted / change / 2 / size, 0),
         size=jnp.where(is_sample, counted / change, 0),
-        rescale=jnp.where(is_sample, 1 / change, 1),
+        rescale=jnp.where(is_sample, jnp.where(restarts, 0, 1 / change), 1),
     )
-    usual, peak = usual * change, peak / change
+    usual, peak = usual * change, jnp.maximum(peak / change, 1)
     return sample, Sizes(
         jnp.where(is_sample, usual, old.usual), jnp.where(is_sample, peak, old.peak)
     )

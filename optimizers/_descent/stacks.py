@@ -71,4 +71,4 @@ class Stacks(NamedTuple):
             pieces = lax.split(array, counts) if len(stack) > 1 else [array]
             for index, piece in zip(stack, pieces, strict=True):
                 leaves[index] = piece.reshape(leaves[index].shape)
-        return structure.unflatten(leaves)
+        return jax.tree.unflatten(structure, leaves)

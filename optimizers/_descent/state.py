@@ -68,7 +68,7 @@ def init(params: PyTree) -> Learned:
         return [marked_varying(array, varying_axes(leaf)) for array in arrays]
 
     of_leaves = list(map(zeros, leaves))
-    shaped = (structure.unflatten([arrays[i] for arrays in of_leaves]) for i in range(4))
+    shaped = (jax.tree.unflatten(structure, [arrays[i] for arrays in of_leaves]) for i in range(4))
     # optax.masked may leave nothing, and optax.tree_map_params passes an empty tree.
     filled = leaves if trees.size(leaves) else [jnp.zeros(())]
     small = sharding.automatic(functools.partial(_first_of_layers, own_axes), filled)

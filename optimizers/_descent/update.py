@@ -18,7 +18,7 @@ from optimizers._descent.state import Learned, OfLayers
 
 # docs/descent.md says what each of these buys.
 _RATE = 0.023
-_WARM_UP_STEPS = 20.0
+_WARM_UP_STEPS = 10
 # The rate is steady for this many times the root of the number of parameters, within bounds.
 _STEADY_PER_ROOT, _LEAST_STEADY_STEPS, _MOST_STEADY_STEPS = 2.0, 60, 300
 _MOMENTUM = 0.88
@@ -101,30 +101,29 @@ def _descend(
 
     weight = jnp.where(is_sample, clock.squares_weight, 0)
     retained = (1 - weight) * sample.rescale**2
-    pairs, weights = zip(state.left, state.right, strict=True), layers.split(retained, weight)
-    white, pairs = zip(*map(_whitened, layouts, pairs, momentum, *weights), strict=True)
+    before, weights = zip(state.left, state.right, strict=True), layers.split(retained, weight)
+    white, pairs = zip(*map(_whitened, layouts, before, momentum, *weights), strict=True)
     squares = layers.join(map(mean_square, white))
     running = jnp.where(old.squares > 0, retained * old.squares + weight * squares, squares)
 
-    factored = [index for index, layout in enumerate(layouts) if layout.is_factored]
     travelled = layers.join(map(mean_square, layers.matrices(state.travel)))
     found = None if params is None else layers.matrices(params)
+    factored = {i: pair for i, pair in enumerate(pairs) if layouts[i].is_factored}
 
     def wait() -> PyTree:
-        return {i: pairs[i] for i in factored}, old.start, old.survey
+        return factored, old.start, old.survey
 
     def learn() -> PyTree:
         lessons = list(zip(*layers.split(*factors.lesson(squares, level)), strict=True))
         learned = {i: factors.learn(layouts[i], pairs[i], white[i], *lessons[i]) for i in factored}
-        is_matrix = layers.constant([not layout.is_vector for layout in layouts]) > 0
-        reached = layers.join(mean_absolute(jnp.sign(abs(each))) for each in gradients)
         survey = lengths.survey(
-            old.survey,
+            layers,
             old.start,
+            old.survey,
+            gradients=gradients,
+            params=found,
             travel=travelled,
             walk=old.walk,
-            reached=jnp.where(is_matrix, reached, 1),
-            size=None if found is None else layers.join(map(size_of, found)),
             fall=clock.fall,
         )
         return learned, old.start, survey
@@ -132,9 +131,9 @@ def _descend(
     def begin() -> PyTree:
         # `init` may have seen a placeholder.
         start = old.start if found is None else lengths.start_of(layers, found)
-        return wait()[0], start, lengths.first_survey(start)
+        return factored, start, lengths.first_survey(start)
 
-    branch = jnp.where(is_finite, jnp.where(steps == 1, 2, clock.is_due), 0)
+    branch = jnp.where(is_finite, jnp.where(steps == 1, 2, clock.is_due.astype(jnp.int32)), 0)
     learned, start, survey = lax.switch(branch, (wait, learn, begin))
     left, right = zip(*(learned.get(i, pair) for i, pair in enumerate(pairs)), strict=True)
 

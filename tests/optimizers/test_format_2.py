@@ -34,6 +34,10 @@ def migrated_descent():
     return optimizers.migrate_state(saved("descent"), like)
 
 
+def even(blocks):
+    return blocks * blocks.shape[-1] / np.trace(blocks, axis1=-2, axis2=-1)[..., None, None]
+
+
 @jax.jit
 def descend(run, batch):
     def loss(params):
@@ -65,9 +69,8 @@ def test_descent_keeps_its_count_its_momentum_and_its_factors():
     assert_close(momentum, (tiles.usual_size * tiles.momentum).mT[:, :3], 1e-6)
     pair = new.descent.left["kernel"], new.descent.right["kernel"]
     left, right = factors.blocks_of(layout.layout_of((2, 2, 3, 4)), pair)
-    assert_close(
-        (left[:, 0], right[:, 0]), (tiles.factors.right[:, :3, :3], tiles.factors.left), 1e-6
-    )
+    assert_close(left[:, 0], even(tiles.factors.right[:, :3, :3]), 1e-6)
+    assert_close(right[:, 0], even(tiles.factors.left), 1e-6)
 
 
 def test_descent_trains_on_and_a_pickle_needs_no_call_of_the_migration():
@@ -78,6 +81,12 @@ def test_descent_trains_on_and_a_pickle_needs_no_call_of_the_migration():
         run, loss = descend(run, batch_at(step))
         losses.append(loss)
     assert max(losses) < 1.2 * losses[0] and losses[-1] < losses[0] / 2
+
+
+def test_without_params_a_pickle_takes_no_length_from_the_gradient():
+    run = pickled("descent")
+    grads = jax.tree.map(lambda leaf: 1e3 * leaf, run["params"])
+    assert np.abs(flat(jax.jit(DESCENT.update)(grads, run["state"])[0])).max() < 0.1
 
 
 @pytest.mark.slow
@@ -95,9 +104,9 @@ def test_the_tiles_of_a_large_leaf_are_merged_into_its_blocks():
     like = DESCENT.init(np.zeros((100, 192), np.float32)).descent
     old = jax.tree.map(jnp.ones_like, format_2.template(like))
     # Two tiles down and three across, each turned so that the leaf's columns are its rows.
-    pair = type(old.stacks[0].factors)(*np.float32(normal(0, 2, 6, 64, 64)))
+    pair = type(old.stacks[0].factors)(*np.float32(1 + normal(0, 2, 6, 64, 64) ** 2))
     new = format_2.migrated(old._replace(stacks=[old.stacks[0]._replace(factors=pair)]), like)
     left, right = factors.blocks_of(layout.layout_of((100, 192)), (new.left, new.right))
-    assert_close(left[0, 0, 64:, 64:], pair.right[3:].mean(0)[:36, :36], 1e-5)
-    assert_close(right[0, 1, 32:, 32:], pair.left[[2, 5]].mean(0), 1e-5)
+    assert_close(left[0, 0, 64:, 64:], even(pair.right[3, :36, :36]), 1e-5)
+    assert_close(right[0, 1, 32:, 32:], even(pair.left[2]), 1e-5)
     assert not left[0, 0, :64, 64:].any()

@@ -176,6 +176,35 @@ def test_within_five_steps_of_a_huge_gradient_the_steps_are_of_their_usual_size(
         assert max(ratios) < 2 and ratios[-1] > 1 / 2
 
 
+@pytest.mark.parametrize("factor", [1e6, 1e30, 1e-20])
+def test_a_huge_or_tiny_first_gradient_is_forgotten_at_the_second(factor):
+    grads, other = gradients(PARAMS), gradients(PARAMS)
+    for name in PARAMS:
+        grads[name][0] *= np.float32(factor)
+        other[name][0] *= np.float32(-1e12)
+    found, expected = (updates_for(PARAMS, each)["kernel"][1:] for each in (grads, other))
+    assert_close(found, expected, 0.05)
+
+
+@pytest.mark.parametrize("mask", [-np.inf, -1e9, np.finfo(np.float32).min])
+def test_a_masked_entry_changes_the_steps_as_a_zero_would(mask):
+    masked, zeroed = (jax.tree.map(np.copy, PARAMS) for _ in range(2))
+    for name in PARAMS:
+        masked[name].flat[0], zeroed[name].flat[0] = mask, 0
+    grads = gradients(PARAMS)
+    assert_close(updates_for(masked, grads), updates_for(zeroed, grads), 1e-5)
+
+
+def test_a_step_promotes_no_dtype_and_no_rank():
+    params = [np.ones((3, 2), dtype) for dtype in (jnp.bfloat16, np.float32, np.complex64)]
+    params += [np.ones(3, np.complex64), np.ones((70, 70), np.float32)]
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        updates, _ = jax.eval_shape(
+            lambda: OPTIMIZER.update(params, OPTIMIZER.init(params), params)
+        )
+    assert [each.dtype for each in updates] == [each.dtype for each in params]
+
+
 @functools.cache
 def decaying():
     mask = {"bias": False, "kernel": True}
