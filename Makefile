@@ -4,6 +4,7 @@
 #   make test                  run the tests; with ARGS="-m slow", further combinations of options
 #   make lint                  run ruff and mypy
 #   make bench DATA=folder     race the peers; see benchmarks/README.md
+#   make language-model        race on a GPT; SIZE=gpu tunes and races a larger one with CUDA
 #   make docs                  build the manual into site/
 #   make dist                  build the wheel and the source distribution into dist/
 #
@@ -12,7 +13,7 @@
 PYTHON ?= python3
 VENVS := .venvs/$(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 
-.PHONY: demo test lint bench docs dist
+.PHONY: demo test lint bench language-model docs dist
 
 # LAPACK's threads would otherwise compete with XLA's.
 demo: $(VENVS)/examples/installed
@@ -30,6 +31,17 @@ lint: $(VENVS)/lint/installed
 # The races end by running `python -m benchmarks.nist`.
 bench: $(VENVS)/bench/installed $(VENVS)/kfac/installed
 	$(<D)/bin/python -m benchmarks --data "$(DATA)" --kfac-python $(VENVS)/kfac/bin/python $(ARGS)
+
+# No tuned settings are stored for the GPU. Each contestant is a process, and they share its memory.
+language-model: export XLA_PYTHON_CLIENT_PREALLOCATE = false
+language-model: $(VENVS)/bench/installed
+ifeq ($(SIZE),gpu)
+	$(<D)/bin/python -m pip install --quiet --disable-pip-version-check "jax[cuda13]"
+	$(<D)/bin/python -m benchmarks.sweep --tasks language_model_gpu
+	$(<D)/bin/python -m benchmarks --tasks language_model_gpu $(ARGS)
+else
+	$(<D)/bin/python -m benchmarks --tasks language_model $(ARGS)
+endif
 
 ifneq ($(filter bench,$(MAKECMDGOALS)),)
 ifndef DATA

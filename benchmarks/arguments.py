@@ -11,14 +11,14 @@ from benchmarks.tasks import TASKS, hard_pdes
 
 def parser(description: str | None) -> argparse.ArgumentParser:
     result = argparse.ArgumentParser(description=description)
-    result.add_argument("--data", type=Path, required=True, help="holds mnist.npz and nist/")
+    result.add_argument("--data", type=Path, default="data", help="holds mnist.npz and nist/")
     result.add_argument("--kfac-python", type=Path, help="an interpreter that has kfac-jax")
     return result
 
 
 def add_selection(result: argparse.ArgumentParser, tasks: list[str]) -> None:
-    # A race on the hard PDEs takes hours, so they must be named.
-    usual = [task for task in tasks if task not in hard_pdes.EQUATIONS]
+    # A race on the hard PDEs takes hours, and the large GPT a GPU, so they must be named.
+    usual = [task for task in tasks if task not in (*hard_pdes.EQUATIONS, "language_model_gpu")]
     result.add_argument("--tasks", nargs="+", choices=tasks, default=usual)
     result.add_argument("--contestants", nargs="+", choices=CONTESTANTS, default=list(CONTESTANTS))
 

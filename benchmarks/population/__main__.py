@@ -45,8 +45,8 @@ def page(draws: list[training.Draw], scores: dict[str, np.ndarray]) -> str:
     cases = [[*draws[i], f"{over_adam[i]:.2g}", f"{over_best[i]:.3g}"] for i in worst]
     parts = [
         "# The training population",
-        "Excess loss of `kronecker_descent`, against Adam at 1e-3 and the best of six peers. A run is "
-        "lost if it ends above its start.",
+        "Excess loss of `kronecker_descent`, against Adam at 1e-3 and the best of six peers. "
+        "A run is lost if it ends above its start.",
         markdown_table([*header, "Median over the best"], summary),
         "The worst draws, by either judge:",
         markdown_table([*training.Draw._fields, "Over Adam", "Over the best"], cases),

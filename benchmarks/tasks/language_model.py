@@ -28,10 +28,12 @@ _NOT_LIBRARY = {"site-packages", "dist-packages", "test", "encodings", "pydoc_da
 
 @dataclasses.dataclass(frozen=True)
 class Size:
-    """Attributes:
-    dtype: Of the passes. The parameters are float32.
-    packages: Whose source is read besides the standard library.
-    scored: The number of held-out sequences that are scored.
+    """A model and its race.
+
+    Attributes:
+        dtype: Of the passes. The parameters are float32.
+        packages: Whose source is read besides the standard library.
+        scored: The number of held-out sequences that are scored.
     """
 
     width: int
