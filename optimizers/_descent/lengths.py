@@ -148,7 +148,7 @@ def _measure(matrices: Array) -> tuple[Array, Array, Array]:
 
 
 def _unmasked(matrices: Array) -> Array:
-    """Take for zero what is infinite or far beyond the rest, such as the logit of a banned class."""
+    """Take for zero what is infinite or far beyond the rest, such as a banned class's logit."""
     sizes = jnp.where(jnp.isfinite(matrices), abs(matrices), 0)
     typical = jnp.exp(jnp.mean(jnp.log(sizes + _SMALL_ENTRY), axis=(1, 2), keepdims=True))
     return jnp.where(abs(matrices) / _MASK_OVER_TYPICAL < typical, matrices, 0)
