@@ -2,6 +2,7 @@
 
 from curvature import likelihoods, preconditioners
 from curvature._check import CheckReport, Finding, check
+from curvature._core.division import ghost_batches
 from curvature._operators.dataset import Dataset
 from curvature._operators.linear_operator import LinearOperator
 from curvature._operators.matrices import (
@@ -61,6 +62,7 @@ __all__ = [
     "fisher",
     "fvp",
     "gauss_newton",
+    "ghost_batches",
     "gvp",
     "hessian",
     "hvp",

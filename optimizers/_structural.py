@@ -93,17 +93,23 @@ class _Penalized(Expansion):
         if base._held is not None:
             self._held = self._penalize(base._held)
 
+    def weighed(self, tangent: Function) -> Function:
+        response = super().weighed(tangent)
+        if self._whole is None:
+            return response
+        return lambda piece: self._add(response(piece), self._hidden_metric(piece)(tangent(piece)))
+
     def _linearize(self, part: Part) -> ExpandedPart:
         return self._penalize(super()._linearize(part))
 
     def _penalize(self, piece: ExpandedPart) -> ExpandedPart:
         metric = self._hidden_metric(piece)
+        return piece._replace(
+            loss_hessian=lambda tangent: self._add(piece.loss_hessian(tangent), metric(tangent))
+        )
 
-        def loss_hessian(tangent: Outputs) -> Outputs:
-            total = trees.add_scaled(piece.loss_hessian(tangent), self._factor, metric(tangent))
-            return trees.cast_like(total, tangent)
-
-        return piece._replace(loss_hessian=loss_hessian)
+    def _add(self, response: Outputs, penalty: Outputs) -> Outputs:
+        return trees.cast_like(trees.add_scaled(response, self._factor, penalty), response)
 
     def _hidden_metric(self, piece: ExpandedPart) -> LinearMap:
         """Return t ↦ PᵀPt, where P is the Jacobian of `hidden_fn`."""

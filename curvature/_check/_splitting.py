@@ -1,4 +1,4 @@
-"""coupled_examples and wrong_reduction: would micro-batches or devices change the answer?"""
+"""coupled_examples and wrong_reduction: is the loss a sum of a term for each example?"""
 
 from collections.abc import Callable
 
@@ -10,8 +10,8 @@ from curvature._check._report import Notes, first_line, listing
 
 _NOISES = (0.0, 0.3, 0.0, 0.3, 1.0, 1.0)
 _CONSEQUENCE = (
-    "Splitting the batch, by microbatch_size, axis_name or a Dataset, changes the answer; unsplit "
-    "products are right, but for empirical_fisher."
+    "Unsplit products are right, but for empirical_fisher. A batch that is split, by "
+    "microbatch_size, axis_name or a Dataset, may be refused, or need all outputs at once."
 )
 
 
@@ -78,8 +78,8 @@ def _check_trades(examples: Examples, notes: Notes) -> bool | None:
     if leaves:
         cause = (
             f"In {listing(leaves)} the model's result for one example depends on the others, as "
-            f"with batch norm in training mode. {_CONSEQUENCE} Leave the batch whole, accept "
-            "statistics of each part, or use layer norm or running statistics passed as context."
+            f"with batch norm in training mode. {_CONSEQUENCE} Leave the batch whole, wrap "
+            "the model in ghost_batches, or use layer norm or running statistics passed as context."
         )
     elif any(_has_shared_divisor(examples, *failure) for failure in failures):
         notes.found(

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from curvature._core import trees
+from curvature._core import joining, trees
 from curvature._core.linearize import LinearMap, linearize, linearize_gradient, pullback, times
 from curvature._core.probes import ExampleAxes, example_axes, random_signs
 from curvature._core.problem import Outputs, Problem, Rebuild
@@ -46,18 +46,48 @@ def gradient_of_total(
     return linear.pull_alone(jnp.ones_like(linear.value)), (linear.value, linear.aux)
 
 
+OfPart = Callable[[ExpandedPart], Outputs]
+
+
+class _Loss(NamedTuple):
+    """The derivatives of a total with respect to some outputs."""
+
+    outputs: Outputs
+    gradient: Outputs
+    hessian: LinearMap
+    total: Array
+    weight: Array
+
+
+def _expanded_loss(problem: Problem, outputs: Outputs, rebuild: Rebuild, part: Part) -> _Loss:
+    def loss(point: Outputs) -> tuple[Array, Array]:
+        return problem.loss(rebuild(point), rebuild(outputs), part)
+
+    gradient, hessian, sums = linearize_gradient(lambda x: gradient_of_total(loss, x), outputs)
+    return _Loss(outputs, gradient, hessian, *sums)
+
+
 class Expansion:
     """Everything that follows from J, the model's Jacobian, and H, the loss's Hessian.
 
     Without micro-batches the model runs once, here. With them every method runs it again, so that
     only one part's activations are ever held.
+
+    If the parts' losses do not add up, the loss is expanded once, about all outputs. A part's
+    `loss_hessian` is then its diagonal block of H, and only `weighed` has the other blocks.
     """
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
         self.split = split = problem.split
+        self._whole = None
+        if problem.joined_axes is not None:
+            outputs = problem.joined_outputs(problem.params)
+            self._whole = _expanded_loss(problem, *outputs, joining.whole_batch(split))
         self._held = self._linearize(split.whole()) if split.microbatch_size is None else None
-        if self._held is None:
+        if self._whole is not None:
+            total, self.weight = problem.of_first_device((self._whole.total, self._whole.weight))
+        elif self._held is None:
             total, self.weight = problem.total_and_weight(problem.params)
         else:
             total, self.weight = self.sum(lambda piece: (piece.total, piece.weight))
@@ -98,13 +128,25 @@ class Expansion:
     def value_and_gradient(self) -> tuple[Array, PyTree]:
         return self.mean(lambda piece: (piece.total, piece.pull_alone(piece.loss_gradient)))
 
+    def weighed(self, tangent: OfPart) -> OfPart:
+        """Return the parts of Ht, given those of t."""
+        axes = self.problem.joined_axes
+        if self._whole is None or axes is None:
+            return lambda piece: piece.loss_hessian(tangent(piece))
+        whole = joining.joined(self.split, axes, lambda part: tangent(self.expand(part)))
+        response = self._whole.hessian(whole)
+        return lambda piece: joining.rows_of(response, axes, piece.part, piece.outputs)
+
     def product(self, vector: PyTree) -> PyTree:
         """Return JᵀHJv."""
         vector = self.split.varying(vector)
-        return self.mean(lambda piece: piece.pull(piece.loss_hessian(piece.push(vector))))
+        response = self.weighed(lambda piece: piece.push(vector))
+        return self.mean(lambda piece: piece.pull(response(piece)))
 
     def gram(self, vectors: Sequence[PyTree]) -> Array:
         """Return VᵀJᵀHJV, from tangent passes alone."""
+        if self._whole is not None:
+            return trees.inner_products(vectors, [self.product(vector) for vector in vectors])
         vectors = self.split.varying(list(vectors))
 
         def gram_of_part(piece: ExpandedPart) -> Array:
@@ -155,24 +197,31 @@ class Expansion:
         model = linearize(
             lambda params: problem.forward(params, part.batch), self.split.varying(problem.params)
         )
-        rebuild = model.aux
-
-        def part_loss(outputs: Outputs) -> tuple[Array, Array]:
-            return problem.loss(rebuild(outputs), rebuild(model.value), part)
-
-        gradient, hessian, (total, weight) = linearize_gradient(
-            lambda outputs: gradient_of_total(part_loss, outputs), model.value
-        )
+        if self._whole is None:
+            loss = _expanded_loss(problem, model.value, model.aux, part)
+        else:
+            loss = self._block_of(self._whole, model.value, part)
         return ExpandedPart(
             part=part,
             outputs=model.value,
             push=model.push,
             pull=model.pull,
-            total=total,
-            weight=weight,
-            loss_gradient=gradient,
-            loss_hessian=hessian,
-            rebuild=rebuild,
+            total=loss.total,
+            weight=loss.weight,
+            loss_gradient=loss.gradient,
+            loss_hessian=loss.hessian,
+            rebuild=model.aux,
             pull_alone=model.pull_alone,
             jacobian=model.matrix,
         )
+
+    def _block_of(self, whole: _Loss, outputs: Outputs, part: Part) -> _Loss:
+        axes = self.problem.joined_axes or []
+
+        def hessian(tangent: Outputs) -> Outputs:
+            response = whole.hessian(joining.padded(tangent, axes, part, whole.outputs))
+            return joining.rows_of(response, axes, part, outputs)
+
+        total, weight = (jnp.where(part.is_first, x, 0) for x in (whole.total, whole.weight))
+        gradient = joining.rows_of(whole.gradient, axes, part, outputs)
+        return _Loss(outputs, gradient, hessian, total, weight)

@@ -8,12 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from curvature._core import sharding
+from curvature._core.division import ExampleAxes
 from curvature._core.problem import Outputs, Problem
 from curvature._core.split import Part, example_counts, has_examples
 from curvature._core.trees import PyTree
-
-ExampleAxes = list[int | None]
-"""For each output, the axis along which the examples lie, or None if they all share it."""
 
 _WORD_BITS = 32
 _BY_ROW = "threefry2x32"

@@ -4,19 +4,19 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from curvature._core import trees
+from curvature._core import joining, trees
+from curvature._core.division import Reduction, divide
 from curvature._core.split import AxisName, Part, Split, example_counts
 from curvature._core.tracing import depends_on
 from curvature._core.trees import PyTree
-from curvature._core.validation import checked_params, is_inexact
+from curvature._core.validation import checked_params, is_array, is_inexact
 
-Reduction = Literal["mean", "sum"]
 Outputs = list[Array]
 """The differentiable leaves of what the model returned, in working form."""
 Rebuild = Callable[[Outputs], PyTree]
@@ -63,6 +63,10 @@ class Problem:
 
     Its methods take parameters in working form (`trees.to_real`), so that what is built on them
     meets neither complex numbers nor half precision.
+
+    Attributes:
+        joined_axes: None if the parts' losses add up. Otherwise the loss must be given the whole
+            batch, and these are the examples' axes in the outputs, those of integers last.
     """
 
     def __init__(
@@ -76,6 +80,7 @@ class Problem:
         reduction: Reduction = "mean",
         microbatch_size: int | None = None,
         axis_name: AxisName = None,
+        is_streamed: bool = False,
     ) -> None:
         check_reduction(reduction)
         self.like = checked_params(params)
@@ -88,6 +93,13 @@ class Problem:
         self._is_weight_checked = False
         if batch is None:
             _check_needs_no_batch(forward_fn, self._keywords)
+        self._actual_reduction, self.joined_axes = divide(
+            lambda batch: _arrays(self.forward(self.split.varying(self.params), batch)),
+            self._loss_on,
+            self.split,
+            reduction,
+            is_streamed,
+        )
 
     def forward(self, params: PyTree, batch: PyTree) -> tuple[Outputs, Rebuild]:
         """Run the model. The second result restores the pytree that `forward_fn` returned."""
@@ -122,12 +134,14 @@ class Problem:
         if weight is not None and not self._is_weight_checked:
             self._is_weight_checked = True
             self._warn_if_weight_is_aux(outputs, part)
+        if weight is None and self._actual_reduction != self._reduction:
+            fraction = _count(part.batch) / (_count(self.split.batch) * self.split.devices)
+            total *= fraction if self._reduction == "sum" else 1 / fraction
         if weight is None and self._reduction == "sum":
             # Equal shares would add up to one only within rounding.
             weight = jnp.asarray(part.is_first)
         elif weight is None:
-            counts = example_counts(outputs if part.batch is None else part.batch)
-            count = max(counts.values(), default=1)
+            count = _count(outputs if part.batch is None else part.batch)
             total, weight = count * total, jnp.asarray(count)
         self.split.check_covers(total, self.params)
         return self.split.varying((total, weight.astype(total.dtype)))
@@ -139,12 +153,38 @@ class Problem:
 
     def total_and_weight(self, params: PyTree) -> tuple[Array, Array]:
         """Return the numerator and the denominator of `value`."""
+        if self.joined_axes is not None:
+            outputs, rebuild = self.joined_outputs(params)
+            whole = joining.whole_batch(self.split)
+            return self.of_first_device(self.loss(rebuild(outputs), rebuild(outputs), whole))
 
         def evaluate(part: Part) -> tuple[Array, Array]:
             outputs, rebuild = self.forward(self.split.varying(params), part.batch)
             return self.loss(rebuild(outputs), rebuild(outputs), part)
 
         return self.split.sum(evaluate)
+
+    def joined_outputs(self, params: PyTree) -> tuple[Outputs, Rebuild]:
+        """Like `forward` on the whole batch, but the model sees one part at a time."""
+        assert self.joined_axes is not None
+        results = []
+
+        def arrays_of(part: Part) -> list[Array]:
+            results.append(self.forward(self.split.varying(params), part.batch))
+            return _arrays(results[-1])
+
+        arrays = iter(joining.joined(self.split, self.joined_axes, arrays_of))
+        return jax.tree.map(lambda leaf: next(arrays) if is_array(leaf) else leaf, results[-1])
+
+    def of_first_device(self, tree: PyTree) -> PyTree:
+        """Return what all devices have computed alike, typed as replicated."""
+        is_first = self.split.whole().is_first
+        return self.split.sum_over_devices(jax.tree.map(lambda x: jnp.where(is_first, x, 0), tree))
+
+    def _loss_on(self, batch: PyTree) -> list[Array]:
+        outputs, rebuild = self.forward(self.split.varying(self.params), batch)
+        part = Part(batch, _count(batch), 0)
+        return jax.tree.leaves(checked_loss(self._loss(rebuild(outputs), rebuild(outputs), part)))
 
     def _warn_if_weight_is_aux(self, outputs: PyTree, part: Part) -> None:
         def from_outputs(outputs: PyTree) -> Array:
@@ -162,6 +202,14 @@ class Problem:
                 "outputs. If it is a metric, such as the accuracy, pass has_aux=True.",
                 stacklevel=2,
             )
+
+
+def _count(tree: PyTree) -> int:
+    return max(example_counts(tree).values(), default=1)
+
+
+def _arrays(tree: PyTree) -> list[Array]:
+    return [leaf for leaf in jax.tree.leaves(tree) if is_array(leaf)]
 
 
 def _check_needs_no_batch(forward_fn: Callable[..., PyTree], keywords: dict[str, Any]) -> None:

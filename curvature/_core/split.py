@@ -124,16 +124,30 @@ class Split:
     def concatenate(self, fn: Callable[[Part], PyTree]) -> PyTree:
         """Join the rows that `fn` gives for all parts on all devices."""
         _, rows = self._visit(lambda part: (None, fn(part)))
+        return self.gather(rows)
+
+    def gather(self, rows: PyTree) -> PyTree:
+        """Join the rows of all devices."""
         if not self.axes:
             return rows
 
         # Unlike all_gather, a sum is typed as replicated under shard_map.
         def pad(local: Array) -> Array:
             is_mine = jnp.arange(self.devices) == self._device()
-            spread = jnp.where(jnp.expand_dims(is_mine, range(1, local.ndim + 1)), local[None], 0)
-            return spread.reshape(-1, *local.shape[1:])
+            is_mine = jnp.expand_dims(is_mine, range(1, local.ndim + 1))
+            spread = jnp.where(is_mine, local[None], jnp.zeros((), local.dtype))
+            return spread.reshape(self.devices * len(local), *local.shape[1:])
 
-        return self.sum_over_devices(jax.tree.map(pad, rows))
+        def is_key(leaf: Array) -> bool:
+            return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+        def restored(whole: Array, local: Array) -> Array:
+            if is_key(local):
+                return jax.random.wrap_key_data(whole, impl=jax.random.key_impl(local))
+            return whole.astype(local.dtype)
+
+        numbers = jax.tree.map(lambda x: jax.random.key_data(x) if is_key(x) else x, rows)
+        return jax.tree.map(restored, self.sum_over_devices(jax.tree.map(pad, numbers)), rows)
 
     def sum_over_devices(self, tree: PyTree) -> PyTree:
         return lax.psum(self.varying(tree), self.axes) if self.axes else tree
@@ -185,7 +199,7 @@ class Split:
 
         remainder = spacing % length
         starts = jnp.arange(0, spacing - remainder, length, dtype=jnp.int32)
-        zero = jax.tree.map(_zeros_of_type, visit_full.trace(starts[0]).out_avals[0])
+        zero = jax.tree.map(zeros_of_type, visit_full.trace(starts[0]).out_avals[0])
         total, stacks = lax.scan(accumulate, zero, starts)
         stacks = [stacks]
         if remainder:
@@ -234,7 +248,7 @@ def _join(stacks: Sequence[Array], runs: int) -> Array:
     return lax.collapse(jnp.concatenate(by_run, axis=1), 0, 2)
 
 
-def _zeros_of_type(aval: jax.core.ShapedArray) -> Array:
+def zeros_of_type(aval: jax.core.ShapedArray) -> Array:
     """Return zeros with the sharding and the varying axes that a loop carry must keep."""
     model = jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=aval.sharding)
     zeros = sharding.like(jnp.zeros(aval.shape, aval.dtype), model)

@@ -1,5 +1,6 @@
 """The Hessian, Gauss-Newton and Fisher operators."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,8 +10,9 @@ from jax.typing import ArrayLike
 
 from curvature._core import trees
 from curvature._core.convolutions import with_fast_convolutions
-from curvature._core.expansion import Expansion, gradient_of_total
+from curvature._core.expansion import ExpandedPart, Expansion, gradient_of_total
 from curvature._core.linearize import LinearMap, linearize_gradient
+from curvature._core.probes import example_axes
 from curvature._core.problem import AnchoredLoss, Problem, Reduction, anchored, without_aux
 from curvature._core.split import AxisName, Part
 from curvature._core.trees import PyTree
@@ -63,6 +65,12 @@ class HessianOperator(Operator):
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
         split = problem.split
+        if problem.joined_axes is not None:
+            expansion = Expansion(problem)
+            self._total, self._weight = expansion.value * expansion.weight, expansion.weight
+            matvec = functools.partial(_hessian_product, expansion)
+            super().__init__(_on_user_form(matvec, problem.like), like=problem.like)
+            return
         held = self._linearize(split.whole()) if split.microbatch_size is None else None
         sums: tuple[Array, Array] = (
             problem.total_and_weight(problem.params)
@@ -71,12 +79,12 @@ class HessianOperator(Operator):
         )
         self._total, self._weight = sums
 
-        def matvec(vector: PyTree) -> PyTree:
+        def product(vector: PyTree) -> PyTree:
             vector = split.varying(vector)
             total = split.sum(lambda part: (held or self._linearize(part))[0](vector))
             return trees.scale(1 / self._weight, total)
 
-        super().__init__(_on_user_form(matvec, problem.like), like=problem.like)
+        super().__init__(_on_user_form(product, problem.like), like=problem.like)
 
     def _linearize(self, part: Part) -> tuple[LinearMap, tuple[Array, Array]]:
         problem = self._problem
@@ -93,6 +101,21 @@ class HessianOperator(Operator):
 
     def _expansion(self) -> Expansion:
         return Expansion(self._problem)
+
+
+def _hessian_product(expansion: Expansion, vector: PyTree) -> PyTree:
+    """Add the model's own curvature, weighted by the loss's gradient, to the Gauss-Newton part."""
+    problem, split = expansion.problem, expansion.split
+
+    def of_model(piece: ExpandedPart) -> PyTree:
+        def projected(params: PyTree) -> tuple[Array, Array]:
+            outputs, _ = problem.forward(params, piece.part.batch)
+            return trees.dot(piece.loss_gradient, outputs), piece.weight
+
+        gradient = functools.partial(gradient_of_total, projected)
+        return linearize_gradient(gradient, split.varying(problem.params))[1](split.varying(vector))
+
+    return trees.add(expansion.product(vector), expansion.mean(of_model))
 
 
 class _HessianOfFunction(HessianOperator):
@@ -126,19 +149,14 @@ def _build(
     is_dataset = isinstance(batch, Dataset)
 
     def on_batch(loss: AnchoredLoss, batch: PyTree) -> BatchTerms:
-        problem = Problem(
-            forward_fn,
-            loss,
-            params,
-            batch=batch,
-            context=context,
-            reduction=reduction,
-            microbatch_size=microbatch_size,
-            axis_name=axis_name,
-        )
+        options: dict[str, Any] = {"batch": batch, "context": context, "reduction": reduction}
+        split: dict[str, Any] = {"microbatch_size": microbatch_size, "axis_name": axis_name}
+        if rows_are_examples and is_dataset:
+            _check_rows_are_examples(Problem(forward_fn, loss, params, **options))
+        problem = Problem(forward_fn, loss, params, **options, **split, is_streamed=is_dataset)
+        if rows_are_examples and problem.split.is_divided:
+            _check_rows_are_examples(problem)
         operator = kind(problem)
-        if rows_are_examples and (is_dataset or problem.split.is_divided):
-            _check_rows_are_examples(operator._expansion())
         return BatchTerms(operator, operator._total, operator._weight)
 
     if not is_dataset:
@@ -148,8 +166,8 @@ def _build(
     return DatasetOperator(batch, on_batch, loss, params, reduction).damped(damping)
 
 
-def _check_rows_are_examples(expansion: Expansion) -> None:
-    if any(axis not in (0, None) for axis in expansion.example_axes):
+def _check_rows_are_examples(problem: Problem) -> None:
+    if any(axis not in (0, None) for axis in example_axes(problem, None)):
         raise ValueError(
             "forward_fn returned the examples on another axis than the leading one, as in a "
             "time-major sequence, so the Fisher matrix would depend on how the batch is split. "
@@ -221,9 +239,12 @@ def gauss_newton(
         context: What belongs to a step and is not split, such as a dropout key. It is passed as
             the keyword `context` to `forward_fn`, and to a `loss_fn` that names it.
         damping: A multiple of the identity to add.
-        reduction: Whether a scalar loss is a "mean" or a "sum" over examples.
+        reduction: Whether a scalar loss is a "mean" or a "sum" over examples. Over a `Dataset`
+            the wrong one is refused.
         microbatch_size: The most examples that the model sees at once. Every product then repeats
-            the forward pass, in memory that does not grow with the batch.
+            the forward pass, in memory that does not grow with the batch. A loss that is no plain
+            mean or sum gets all outputs at once. A model that couples examples is refused, unless
+            it is wrapped in `ghost_batches`.
         axis_name: The `pmap`, `shard_map` or `vmap` axis, or axes, over which the batch is split.
 
     Examples:

@@ -110,7 +110,7 @@ def jacobian(
     _refuse_dataset(batch)
     problem = Problem(
         forward_fn,
-        _half_square,
+        half_square,
         params,
         batch=batch,
         context=context,
@@ -173,13 +173,13 @@ def output_hessian(
     space = OutputVectors(expansion)
 
     def matvec(vector: PyTree) -> PyTree:
-        total = space.join(lambda piece: piece.loss_hessian(space.rows(vector, piece)))
+        total = space.join(expansion.weighed(lambda piece: space.rows(vector, piece)))
         return trees.scale(1 / expansion.weight, total)
 
     return Operator(matvec, like=space.like)
 
 
-def _half_square(outputs: PyTree, anchor: PyTree, part: Part) -> jax.Array:
+def half_square(outputs: PyTree, anchor: PyTree, part: Part) -> jax.Array:
     floats = trees.to_real([leaf for leaf in jax.tree.leaves(outputs) if is_inexact(leaf)])
     return sum((jnp.sum(leaf**2) / 2 for leaf in floats), jnp.zeros((), floats[0].dtype))
 

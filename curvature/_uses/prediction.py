@@ -15,6 +15,7 @@ from curvature._core.probes import gaussian_like
 from curvature._core.problem import Outputs, Problem
 from curvature._core.split import Part, example_counts, map_examples, varying_as
 from curvature._core.trees import PyTree
+from curvature._operators.output_space import half_square
 from curvature._structured.form import Form
 
 # The rows of J that are held at one time have at most this many entries, if one row has fewer.
@@ -38,7 +39,7 @@ def predict(
         "context": context,
         "microbatch_size": microbatch_size,
     }
-    problem = Problem(forward_fn, lambda *_: 0.0, params, **options)
+    problem = Problem(forward_fn, half_square, params, reduction="sum", **options)
     rows_at_once = min(max(_ENTRIES_AT_ONCE // precision.shape[0], 1), _MAX_ROWS_AT_ONCE)
     probe = gaussian_like(jax.random.key(0, impl="threefry2x32"), problem.params)
 

@@ -77,7 +77,7 @@ def test_groups_of_examples_are_accepted_only_in_constant_proportions():
         product(5, 1)
 
 
-def test_the_model_is_traced_once_for_each_shape_of_batch():
+def test_the_model_is_traced_only_for_a_new_shape_of_batch():
     shapes = []
 
     def recording_forward(params, batch):
@@ -87,7 +87,8 @@ def test_the_model_is_traced_once_for_each_shape_of_batch():
     G = gauss_newton(BATCHES, recording_forward)
     assert_close(G @ PARAMS, dense_gauss_newton() @ flat(PARAMS))
     G.damped(1.0) @ PARAMS
-    assert shapes == [2, 5]
+    # Two traces of each three tell whether the batches add up.
+    assert shapes == [2, 4, 2, 5, 10, 5]
 
 
 @pytest.mark.slow

@@ -241,8 +241,9 @@ def test_a_variance_for_each_example_is_right_or_refused(sampling):
 
     if not sampling:
         assert_close(matrix(variance)(1.0), np.mean(x**2 / variance))
+    assert_close(matrix(variance, microbatch_size=1)(1.0), matrix(variance)(1.0))
     with pytest.raises(ValueError, match="not split with the batch"):
-        matrix(variance, microbatch_size=1)
+        matrix(np.ones(3))
     with pytest.warns(UserWarning, match="counts several times"):
         matrix(variance[:, None])
 

@@ -140,10 +140,11 @@ def centred_product(batch):
     return curvature.gvp(centred, mean_loss, PARAMS, VECTOR, batch=batch)
 
 
-def test_batch_statistics_are_those_of_each_micro_batch_of_neighbours():
+def test_ghost_statistics_are_those_of_each_micro_batch_of_neighbours():
     halves = [jax.tree.map(lambda leaf, i=i: leaf[i : i + 5], BATCH) for i in (0, 5)]
     expected = sum(flat(centred_product(half)) for half in halves) / 2
-    found = curvature.gvp(centred, mean_loss, PARAMS, VECTOR, batch=BATCH, microbatch_size=5)
+    ghost = curvature.ghost_batches(centred)
+    found = curvature.gvp(ghost, mean_loss, PARAMS, VECTOR, batch=BATCH, microbatch_size=5)
     assert_close(flat(found), expected, 1e-10)
     assert np.abs(expected - flat(centred_product(BATCH))).max() > 1e-3
 
@@ -197,18 +198,11 @@ def test_a_batch_that_cannot_be_split_as_asked_is_refused(options, batch, messag
         product_with(**options)(PARAMS, batch)
 
 
-@pytest.mark.slow
-def test_a_joined_graph_with_as_many_edges_as_nodes_is_split_and_only_check_can_tell():
-    def along_edges(params, graph):
-        hidden = jnp.tanh(graph["x"] @ params["first"] + params["bias"])
-        received = jax.ops.segment_sum(hidden[graph["senders"]], graph["receivers"], len(hidden))
-        return (hidden + received) @ params["second"]
+@pytest.mark.parametrize("mode", ["pmap", "shard_map"])
+def test_batch_statistics_that_each_device_takes_alone_are_refused(mode):
+    def product(params, batch):
+        options = dict(batch=batch, axis_name=MODES[mode].axis_name)
+        return curvature.gvp(centred, mean_loss, params, VECTOR, **options)
 
-    ring = {**BATCH, "senders": np.arange(10), "receivers": np.roll(np.arange(10), 1)}
-    whole, split = (
-        flat(curvature.gvp(along_edges, mean_loss, PARAMS, VECTOR, batch=ring, microbatch_size=m))
-        for m in (None, 5)
-    )
-    assert np.abs(split - whole).max() > 0.01
-    report = curvature.check(along_edges, mean_loss, PARAMS, batch=ring)
-    assert "coupled_examples" in [finding.kind for finding in report.findings]
+    with pytest.raises(ValueError, match="couples the examples.*batch norm"):
+        MODES[mode].run(product, PARAMS, BATCH)
