@@ -4,11 +4,19 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, Protocol
 
+import jax.numpy as jnp
 from jax import Array
 
 import curvature
-from curvature.extend import HessianOperator, Problem, PyTree, anchored
-from curvature.likelihoods import Likelihood
+from curvature.extend import (
+    GaussNewtonOperator,
+    HessianOperator,
+    Problem,
+    PyTree,
+    anchored,
+    expansion_of,
+)
+from curvature.likelihoods import DiagonalGaussian, Likelihood
 
 Function = Callable[..., Any]
 
@@ -54,7 +62,9 @@ class Hessian:
 class Fisher:
     """The exact Fisher matrix of a likelihood, which gives natural gradient.
 
-    `curvature.fisher` has its formula, scaling and cost. It must be scaled as the loss is.
+    `curvature.fisher` has its formula and cost. Here it is multiplied by the size of the loss's
+    Hessian in the outputs over that of the likelihood's, so the steps are the same whether the loss
+    is summed or averaged, over examples or positions. A loss with no curvature leaves it as it is.
     """
 
     likelihood: Likelihood
@@ -62,14 +72,15 @@ class Fisher:
     def operator(
         self, forward_fn: Function, loss_fn: Function, params: PyTree, key: Array, **options: Any
     ) -> curvature.Operator:
-        return curvature.fisher(forward_fn, self.likelihood, params, **options)
+        exact = curvature.fisher(forward_fn, self.likelihood, params, **options)
+        return _scaled(exact, _ratio(exact, self.likelihood, forward_fn, loss_fn, key, options))
 
 
 @dataclasses.dataclass(frozen=True)
 class SampledFisher:
     """The Fisher matrix of `num_samples` targets for each example, drawn anew at each step.
 
-    `curvature.sampled_fisher` has its formula, cost and limits.
+    `curvature.sampled_fisher` has its formula, cost and limits. It is scaled as `Fisher` is.
     """
 
     likelihood: Likelihood
@@ -79,9 +90,11 @@ class SampledFisher:
     def operator(
         self, forward_fn: Function, loss_fn: Function, params: PyTree, key: Array, **options: Any
     ) -> curvature.Operator:
-        return curvature.sampled_fisher(
+        sampled = curvature.sampled_fisher(
             forward_fn, self.likelihood, params, key=key, num_samples=self.num_samples, **options
         )
+        exact = curvature.fisher(forward_fn, self.likelihood, params, **options)
+        return _scaled(sampled, _ratio(exact, self.likelihood, forward_fn, loss_fn, key, options))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,3 +108,29 @@ class EmpiricalFisher:
         self, forward_fn: Function, loss_fn: Function, params: PyTree, key: Array, **options: Any
     ) -> curvature.Operator:
         return curvature.empirical_fisher(forward_fn, loss_fn, params, **options)
+
+
+def _scaled(operator: curvature.Operator, factor: Array) -> curvature.Operator:
+    # `factor * operator` would be a sum of one term, for which fewer solvers are chosen.
+    assert isinstance(operator, GaussNewtonOperator)
+    return operator._scaled(factor)
+
+
+def _ratio(
+    fisher: curvature.Operator,
+    likelihood: Likelihood,
+    forward_fn: Function,
+    loss_fn: Function,
+    key: Array,
+    options: dict[str, Any],
+) -> Array:
+    """Return c if the loss is c times the mean negative log-likelihood, and else about that."""
+    # The curvature in a log_std depends on the targets, and that in a mean does not.
+    outputs = slice(1 if isinstance(likelihood, DiagonalGaussian) else None)
+    try:
+        loss = expansion_of(curvature.gauss_newton(forward_fn, loss_fn, fisher.like, **options))
+    except Exception:
+        # A Fisher matrix needs no targets, so a curvature_batch may lack what the loss reads.
+        return jnp.ones(())
+    ratio = loss.size_of_hessian(key, outputs) / expansion_of(fisher).size_of_hessian(key, outputs)
+    return jnp.where(jnp.isfinite(ratio) & (ratio > 0), ratio, 1)

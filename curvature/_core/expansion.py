@@ -116,6 +116,27 @@ class Expansion:
         )
         return dense
 
+    def scaled(self, factor: Array) -> Self:
+        """Return the expansion of a positive multiple of the loss."""
+        scaled = copy.copy(self)
+        scaled.weight, scaled.value = self.weight / factor, self.value * factor
+        return scaled
+
+    def size_of_hessian(self, key: Array, outputs: slice) -> Array:
+        """Return Σ|Hε| over some of the outputs, for random signs ε on those."""
+        axes = self.example_axes
+
+        def probe(piece: ExpandedPart) -> Outputs:
+            signs = trees.zeros_like(piece.outputs)
+            signs[outputs] = random_signs(key, piece.outputs, piece.part, axes=axes)[outputs]
+            return signs
+
+        response = self.weighed(probe)
+        dtype = self.weight.dtype
+        return self.mean(
+            lambda piece: sum(abs(x).sum(dtype=dtype) for x in response(piece)[outputs])
+        )
+
     def expand(self, part: Part) -> ExpandedPart:
         return self._linearize(part) if self._held is None else self._held
 

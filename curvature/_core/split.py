@@ -136,7 +136,7 @@ class Split:
             is_mine = jnp.arange(self.devices) == self._device()
             is_mine = jnp.expand_dims(is_mine, range(1, local.ndim + 1))
             spread = jnp.where(is_mine, local[None], jnp.zeros((), local.dtype))
-            return spread.reshape(self.devices * len(local), *local.shape[1:])
+            return spread.reshape(self.devices * math.prod(local.shape[:1]), *local.shape[1:])
 
         def is_key(leaf: Array) -> bool:
             return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)

@@ -1,8 +1,9 @@
 """The Hessian, Gauss-Newton and Fisher operators."""
 
+import copy
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -49,6 +50,11 @@ class GaussNewtonOperator(Operator):
         """Take another expansion of the same problem, such as one whose H has gained a term."""
         self._held = expansion
         self._matvec = _on_user_form(expansion.product, self.like)
+
+    def _scaled(self, factor: Array) -> Self:
+        scaled = copy.copy(self)
+        scaled._hold(self._held.scaled(factor.astype(self._held.weight.dtype)))
+        return scaled
 
     def _unshifted_gram(self, vectors: Sequence[PyTree]) -> Array:
         return self._held.gram(trees.to_real(vectors))

@@ -204,5 +204,5 @@ def test_batch_statistics_that_each_device_takes_alone_are_refused(mode):
         options = dict(batch=batch, axis_name=MODES[mode].axis_name)
         return curvature.gvp(centred, mean_loss, params, VECTOR, **options)
 
-    with pytest.raises(ValueError, match="couples the examples.*batch norm"):
+    with pytest.raises(ValueError, match=r"couples the examples.*batch norm"):
         MODES[mode].run(product, PARAMS, BATCH)

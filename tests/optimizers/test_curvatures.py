@@ -117,3 +117,46 @@ def test_newton_cg_leaves_a_saddle_along_negative_curvature(options):
     assert infos.loss[2] < infos.loss[0]
     assert np.all(np.diff(infos.loss) <= 1e-15)
     assert_close(np.prod(flat(params)), 1.0, 1e-8)
+
+
+def normal_loss(outputs, batch):
+    mean, log_std = outputs
+    return ((mean - batch["x"]) * jnp.exp(-log_std)) ** 2 / 2 + log_std
+
+
+def entropies(logits, batch):
+    return optax.softmax_cross_entropy_with_integer_labels(logits, batch["y"])
+
+
+NATURAL = {
+    "exact": (optimizers.Fisher(likelihoods.Categorical()), entropies),
+    "sampled": (optimizers.SampledFisher(likelihoods.Categorical()), entropies),
+    "normal": (optimizers.Fisher(likelihoods.DiagonalGaussian()), normal_loss),
+}
+
+
+@pytest.mark.parametrize("name", NATURAL)
+@pytest.mark.rotating
+def test_natural_gradient_steps_do_not_depend_on_how_the_loss_is_averaged(name):
+    part, terms = NATURAL[name]
+    batch = {"x": oracles.normal(0, 4, 50, 3), "y": tiny_models.labels(3, 4, 50)}
+
+    def forward_fn(weights, batch):
+        outputs = batch["x"] @ weights
+        return (outputs, outputs / 4) if name == "normal" else outputs
+
+    @jax.jit
+    def steps(divisor):
+        def loss_fn(outputs, batch):
+            return terms(outputs, batch).sum() / divisor
+
+        optimizer = optimizers.hessian_free(forward_fn, loss_fn, curvature=part)
+        weights = oracles.normal(1, 3, 3) / 4
+        matrix = part.operator(forward_fn, loss_fn, weights, jax.random.key(0), batch=batch)
+        plain = curvature.fisher(forward_fn, part.likelihood, weights, batch=batch)
+        return train(optimizer, weights, batch, 3)[1], matrix @ weights, plain @ weights
+
+    over_positions, matrix, plain = steps(4.0 * 50)
+    assert_close(over_positions, steps(1.0)[0], 1e-7)
+    if name != "sampled":
+        assert_close(matrix, plain / 50)
