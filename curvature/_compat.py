@@ -1,4 +1,4 @@
-"""Every use of `jax.extend`, which may change in any release of JAX.
+"""Every use of `jax.extend` and of `eval_jaxpr`, which may change in any release of JAX.
 
 A name is imported when it is first read, so that a change breaks only what needs that name.
 """
@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+eval_jaxpr = jax.core.eval_jaxpr
 _TYPES = ("ClosedJaxpr", "Jaxpr", "Literal")
 
 

@@ -7,10 +7,10 @@ releases.
 
 from curvature._core import sharding, trees, validation
 from curvature._core.basis import images_of_basis
-from curvature._core.closures import compiled, with_arrays_exposed
+from curvature._core.closures import compiled, replayed, with_arrays_exposed
 from curvature._core.convolutions import with_fast_convolutions
-from curvature._core.expansion import ExpandedPart, Expansion
-from curvature._core.linearize import LinearMap, linearize
+from curvature._core.expansion import ExpandedPart, Expansion, gradient_of_total
+from curvature._core.linearize import LinearMap, linearize, linearize_gradient
 from curvature._core.problem import (
     Outputs,
     Problem,
@@ -26,15 +26,29 @@ from curvature._core.split import (
     example_counts,
     has_examples,
     marked_varying,
+    varying_as,
     varying_axes,
 )
 from curvature._core.tracing import entries_computed
 from curvature._core.trees import PyTree
+from curvature._linear.budget import memory_budget
+from curvature._linear.cholesky import Symmetric
+from curvature._linear.products import Products, root_mean_squares
+from curvature._linear.protocol import System
+from curvature._linear.qr import (
+    Triangle,
+    block_rows,
+    column_norms,
+    triangle_by_products,
+    triangle_of,
+)
+from curvature._linear.shapes import Shapes, gradient_operations, shapes_of
 from curvature._operators.linear_operator import is_flat
 from curvature._operators.matrices import GaussNewtonOperator, HessianOperator
 from curvature._operators.operator import Operator
 from curvature._operators.root import RootOperator
-from curvature.preconditioners import Automatic, Preconditioner, Sketch
+from curvature.preconditioners import Sketch
+from curvature.preconditioners._automatic import Batches, Choice, choice_of
 from curvature.preconditioners._exact import FactoredInverse, with_dense_products
 from curvature.preconditioners._from_outputs import (
     bend_increment,
@@ -42,9 +56,12 @@ from curvature.preconditioners._from_outputs import (
     further_directions,
     solve_gradient,
 )
+from curvature.preconditioners._sketch import rows_and_blocks
 
 __all__ = [
     "AxisName",
+    "Batches",
+    "Choice",
     "ExpandedPart",
     "Expansion",
     "FactoredInverse",
@@ -54,31 +71,48 @@ __all__ = [
     "Outputs",
     "Part",
     "Problem",
+    "Products",
     "PyTree",
     "Reduction",
     "RootOperator",
+    "Shapes",
     "Split",
+    "Symmetric",
+    "System",
+    "Triangle",
     "anchored",
     "bend_increment",
+    "block_rows",
     "can_bend",
     "check_reduction",
-    "choice_on_stream",
+    "choice_of",
+    "column_norms",
     "compiled",
     "entries_computed",
     "example_counts",
     "expansion_of",
     "further_directions",
+    "gradient_of_total",
+    "gradient_operations",
     "has_examples",
     "images_of_basis",
     "is_flat",
     "linearize",
+    "linearize_gradient",
     "marked_varying",
+    "memory_budget",
+    "replayed",
+    "root_mean_squares",
+    "shapes_of",
     "sharding",
     "shifted_by_leaf",
     "sketch_rows",
     "solve_gradient",
     "trees",
+    "triangle_by_products",
+    "triangle_of",
     "validation",
+    "varying_as",
     "varying_axes",
     "with_arrays_exposed",
     "with_dense_products",
@@ -97,11 +131,6 @@ def shifted_by_leaf(operator: Operator, shifts: PyTree) -> Operator:
     return operator._shifted(shifts)
 
 
-def choice_on_stream(automatic: Automatic, operator: Operator) -> Preconditioner:
-    """Return what `automatic` chooses if being cheap is no reason for an exact solve."""
-    return automatic._choose(operator, cheap_work=0)
-
-
 def sketch_rows(sketch: Sketch, params: PyTree) -> int:
     """Return about how many rows a sketch has for these parameters."""
-    return sketch._rows_and_blocks(params)[0]
+    return rows_and_blocks(sketch, trees.size(params), trees.scalar_dtype(params).itemsize)[0]

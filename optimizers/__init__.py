@@ -1,6 +1,5 @@
 """Second-order optimizers as optax transformations."""
 
-from optimizers._balance import BalanceTerms
 from optimizers._curvatures import (
     Curvature,
     EmpiricalFisher,
@@ -13,14 +12,16 @@ from optimizers._damping.levenberg_marquardt import LevenbergMarquardt
 from optimizers._damping.noise_aware import NoiseAware
 from optimizers._damping.protocol import DampingRule
 from optimizers._damping.review import Review
+from optimizers._explain import explain
 from optimizers._fit.least_squares import least_squares
-from optimizers._fit.losses import Cauchy, Huber, SoftL1
 from optimizers._fit.minimize import FitResult, minimize
 from optimizers._fit.result import LeastSquaresResult
 from optimizers._hessian_free import hessian_free, martens_hessian_free
 from optimizers._kronecker_descent import KroneckerDescentState, kronecker_descent
 from optimizers._migration import migrate_state
 from optimizers._model import LocalModel
+from optimizers._problems.balance import BalanceTerms
+from optimizers._problems.losses import Cauchy, Huber, SoftL1
 from optimizers._search.armijo import Armijo
 from optimizers._search.protocol import LineSearch, SearchResult
 from optimizers._state import HessianFreeInfo, HessianFreeState
@@ -59,6 +60,7 @@ __all__ = [
     "StructuralDamping",
     "Subspace",
     "cg_backtracking",
+    "explain",
     "hessian_free",
     "kronecker_descent",
     "least_squares",

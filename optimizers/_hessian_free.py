@@ -7,23 +7,29 @@ from curvature import RelativeProgress, StoppingRule
 from curvature.extend import AxisName, PyTree, Reduction, check_reduction, validation, without_aux
 from curvature.preconditioners import Automatic, Preconditioner, SquaredGradients
 from optimizers import _hyperparameters as hyperparameters
-from optimizers._balance import Balanced, BalanceTerms
 from optimizers._curvatures import Curvature, Function, GaussNewton
 from optimizers._damping.first import OVER_CURVATURE, FirstDamping
 from optimizers._damping.levenberg_marquardt import LevenbergMarquardt
 from optimizers._damping.noise_aware import NoiseAware
 from optimizers._damping.protocol import AnyDampingRule
-from optimizers._methods import Descend, Solve
 from optimizers._objective import Objective
-from optimizers._recall import Recall
-from optimizers._regime import may_descend
+from optimizers._plan import Parts
+from optimizers._problems.balance import BalanceTerms
 from optimizers._search.armijo import Armijo
-from optimizers._search.protocol import LineSearch, NoSearch
+from optimizers._search.protocol import LineSearch
 from optimizers._steps.backtracking import Backtracking
-from optimizers._steps.last_iterate import LastIterate
 from optimizers._steps.protocol import StepRule
 from optimizers._steps.subspace import Subspace
-from optimizers._update import Algorithm
+from optimizers._update import HessianFree
+
+DEFAULT_PARTS = Parts(
+    curvature=GaussNewton(),
+    preconditioner=Automatic(),
+    stopping_rule=None,
+    step_rule=Subspace(),
+    line_search=Armijo(corrections=40),
+    damping_rule=NoiseAware(),
+)
 
 
 def hessian_free(
@@ -34,12 +40,12 @@ def hessian_free(
     init_damping: ArrayLike | None = None,
     weight_decay: ArrayLike = 0.0,
     weight_decay_mask: PyTree = None,
-    curvature: Curvature = GaussNewton(),
-    preconditioner: Preconditioner | None = Automatic(),
+    curvature: Curvature = DEFAULT_PARTS.curvature,
+    preconditioner: Preconditioner | None = DEFAULT_PARTS.preconditioner,
     stopping_rule: StoppingRule | None = None,
-    step_rule: StepRule | None = Subspace(),
-    line_search: LineSearch | None = Armijo(corrections=40),
-    damping_rule: AnyDampingRule = NoiseAware(),
+    step_rule: StepRule | None = DEFAULT_PARTS.step_rule,
+    line_search: LineSearch | None = DEFAULT_PARTS.line_search,
+    damping_rule: AnyDampingRule = DEFAULT_PARTS.damping_rule,
     reduction: Reduction = "mean",
     microbatch_size: int | None = None,
     axis_name: AxisName = None,
@@ -126,30 +132,25 @@ def hessian_free(
             reduction=reduction, microbatch_size=microbatch_size, axis_name=axis_name
         ),
     )
-    adapts_quickly = damping_rule == NoiseAware()
-    # Other rules may be slow to lower λ, and so start lower.
-    fraction = OVER_CURVATURE if adapts_quickly else OVER_CURVATURE / 10
-    first_damping = FirstDamping(is_given=init_damping is not None, fraction=fraction)
-    # Descent has no use for these parts, so whoever names one gets a solve on every batch.
-    is_usual = (curvature, step_rule, stopping_rule) == (GaussNewton(), Subspace(), None)
-    is_usual &= adapts_quickly
-    solve = Solve(preconditioner, stopping_rule, step_rule or LastIterate(), first_damping)
-    descend = Descend(first_damping)
-    # A share stands for the batch only in a mean, and only a search can refuse its step.
-    is_share_fair = reduction == "mean" and line_search is not None
-    algorithm = Algorithm(
-        objective=objective,
-        learning_rate=learning_rate,
-        init_damping=init_damping,
-        solve=solve,
-        recall=Recall(solve) if is_usual else None,
-        descend=descend if is_usual and may_descend(preconditioner) else None,
-        takes_shares=is_usual and is_share_fair and isinstance(preconditioner, Automatic),
-        line_search=line_search or NoSearch(),
+    parts = Parts(
+        curvature=curvature,
+        preconditioner=preconditioner,
+        stopping_rule=stopping_rule,
+        step_rule=step_rule,
+        line_search=line_search,
         damping_rule=damping_rule,
     )
-    steps = algorithm if balance is None else Balanced(algorithm, balance)
-    return optax.GradientTransformationExtraArgs(steps.init, steps.update)
+    # Other rules may be slow to lower λ, and so start lower.
+    fraction = OVER_CURVATURE if damping_rule == NoiseAware() else OVER_CURVATURE / 10
+    optimizer = HessianFree(
+        objective=objective,
+        parts=parts,
+        learning_rate=learning_rate,
+        init_damping=init_damping,
+        first_damping=FirstDamping(is_given=init_damping is not None, fraction=fraction),
+        balance=balance,
+    )
+    return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
 
 
 def martens_hessian_free(

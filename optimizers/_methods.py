@@ -73,7 +73,8 @@ class Solve:
         if hasattr(preconditioner, "is_due"):
             is_due = model._is_finite & preconditioner.is_due(old, state.count)
             return lax.cond(is_due, learn, lambda: old)
-        new = learn()
+        if (new := learn()) is old:
+            return old
         return trees.select(model._is_finite & trees.all_finite(new), new, old)
 
 

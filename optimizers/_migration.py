@@ -35,7 +35,7 @@ def migrate_state(saved: PyTree, like: PyTree) -> PyTree:
 
     def restore(stored: Any, template: Any, path: tuple[Any, ...]) -> Any:
         if isinstance(template, HessianFreeState):
-            stored = _from_format_1(stored, template)
+            stored = _from_format_2(_from_format_1(stored, template), template)
         elif isinstance(template, KroneckerDescentState) and _child(stored, "refusals") is _MISSING:
             stored = template._asdict() | {
                 name: _child(stored, name) for name in ("count", "descent")
@@ -72,6 +72,15 @@ def _from_format_1(stored: Any, like: HessianFreeState) -> Any:
     fields = {name: _child(stored, name) for name in like._fields}
     fresh = {name: getattr(like.last_step, name) for name in _ADDED}
     return fields | {"last_step": memory | fresh | {"regime": regime}}
+
+
+def _from_format_2(stored: Any, like: HessianFreeState) -> Any:
+    last = _child(stored, "last_step")
+    if (slopes := _child(last, "slopes")) is not _MISSING and slopes is not None:
+        return stored
+    memory = {name: _child(last, name) for name in like.last_step._fields}
+    fields = {name: _child(stored, name) for name in like._fields}
+    return fields | {"last_step": memory | {"slopes": like.last_step.slopes}}
 
 
 def _leaf(stored: Any, prefix: tuple[Any, ...], path: tuple[Any, ...], like: Any) -> Any:

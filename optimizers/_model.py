@@ -1,8 +1,9 @@
 """The objective near the parameters, as the parts of a step see it."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -53,6 +54,8 @@ class LocalModel:
     # The part of `operator` that stands for earlier batches, and how many it holds in all.
     _earlier: Operator | None = None
     _batches: Array | float = 1.0
+    # Whether the loss judges the outputs with no target, so that they may hold no noise.
+    _has_residuals: bool = False
 
     @property
     def _is_exact(self) -> bool:
@@ -65,25 +68,27 @@ class LocalModel:
     def _damped(self, damping: Array) -> Self:
         return dataclasses.replace(self, operator=self.operator.damped(damping), damping=damping)
 
-    def _restricted(self, is_free: PyTree, step: PyTree, gradient: PyTree) -> Self:
-        """Return the model of the free entries after a step, given the gradient of q there."""
-        inverse, whole = self.inverse, self.inverse
-        if whole is not None:
-            inverse = Inverse(lambda r: masked(is_free, whole(r)), iterations=whole.iterations)
-        return dataclasses.replace(
-            self,
-            gradient=masked(is_free, gradient),
-            operator=Operator(lambda v: masked(is_free, self.operator(v)), like=self.params),
-            inverse=inverse,
-            value_at=lambda further: self.value_at(trees.add(step, further)),
-        )
-
     def _predicted_decrease(self, step: PyTree, curvature: Array, rate: Array | float = 1) -> Array:
         """Return q(0) − q(rate·step) without damping, given the step's damped curvature."""
         undamped = curvature - self.damping * trees.dot(step, step)
         if self._earlier is not None:
             undamped -= trees.dot(step, self._earlier(step))
         return -rate * trees.dot(self.gradient, step) - rate**2 * undamped / 2
+
+
+def as_update(step: PyTree, params: PyTree) -> PyTree:
+    """Return a step in working form in the dtypes of the parameters."""
+    return trees.cast_like(trees.from_real(step, params), params)
+
+
+def after_change(fn: Callable[..., Any], change: Callable[[PyTree], PyTree]) -> Callable[..., Any]:
+    """Return `fn`, with a change to its first argument."""
+
+    def converted(params: PyTree, *args: Any, **kwargs: Any) -> Any:
+        return fn(change(params), *args, **kwargs)
+
+    # Errors about a missing batch are worked out from the signature.
+    return functools.update_wrapper(converted, fn, assigned=(), updated=())
 
 
 def masked(is_kept: PyTree, vector: PyTree) -> PyTree:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,16 +16,18 @@ from curvature.extend import (
     Part,
     Problem,
     PyTree,
+    Shapes,
     anchored,
     example_counts,
     expansion_of,
+    shapes_of,
     shifted_by_leaf,
     trees,
     validation,
 )
 from optimizers._curvatures import Curvature, Function, GaussNewton, Hessian
 from optimizers._hyperparameters import decay_per_leaf, decays
-from optimizers._model import LocalModel, length
+from optimizers._model import LocalModel, after_change, as_update, length
 
 # How many rounding units the objective and the parameters are each allowed.
 _ROUNDING_UNITS = 8
@@ -34,7 +36,10 @@ _OWN_KEYWORDS = "batch", "context", "curvature_batch"
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Objective:
-    """What the optimizer minimizes, and the matrix that it takes for its curvature."""
+    """What the optimizer minimizes, and the matrix that it takes for its curvature.
+
+    The fields from `decay` on come from one call of `update`.
+    """
 
     forward_fn: Function
     loss_fn: Function
@@ -42,44 +47,92 @@ class Objective:
     weight_decay: Any
     weight_decay_mask: PyTree
     split_options: dict[str, Any]
-    # A fit's loss may be too large or too small to square.
-    norm: Callable[[PyTree], Array] = length
+    decay: PyTree = None
+    grads: PyTree = None
+    batch: PyTree = None
+    context: Any = None
+    curvature_batch: PyTree = None
+    value_fn: Function | None = None
 
-    def local_model(
-        self, params: PyTree, grads: PyTree, key: Array, keywords: dict[str, Any]
-    ) -> LocalModel:
-        """Return the undamped model about `params`, given the keywords of `update`."""
-        batch, context, curvature_batch = map(keywords.get, _OWN_KEYWORDS)
-        working = trees.to_real(params)
-        options = {**self.split_options, "context": context}
-        forward_fn = _on_working_form(self.forward_fn, params)
-        matrix_batch = batch if curvature_batch is None else curvature_batch
+    def called_with(self, params: PyTree, grads: PyTree, keywords: dict[str, Any]) -> Self:
+        decay, value_fn = (
+            decay_per_leaf(self.weight_decay, self.weight_decay_mask, params),
+            keywords.get("value_fn"),
+        )
+        return dataclasses.replace(
+            self,
+            decay=decay if decays(self.weight_decay) else None,
+            grads=validation.checked_like("grads", grads, params)
+            if jax.tree.leaves(grads)
+            else None,
+            value_fn=value_fn and _with_keywords(value_fn, keywords),
+            batch=keywords.get("batch"),
+            context=keywords.get("context"),
+            curvature_batch=keywords.get("curvature_batch"),
+        )
+
+    def composed(self, change: Callable[[PyTree], PyTree]) -> Self:
+        """Return the objective whose functions see `change(params)`."""
+        value_fn = self.value_fn and after_change(self.value_fn, change)
+        return dataclasses.replace(
+            self, forward_fn=after_change(self.forward_fn, change), value_fn=value_fn
+        )
+
+    @property
+    def is_plain_mean(self) -> bool:
+        """Whether some examples of the batch can stand for all."""
+        are_own = self.grads is None and self.value_fn is None and self.curvature_batch is None
+        return are_own and self.split_options["reduction"] == "mean"
+
+    def flat_decay(self, working: PyTree) -> Array | None:
+        if self.decay is None:
+            return None
+        return trees.flatten(jax.tree.map(jnp.full_like, working, self.decay))
+
+    def problem(self, params: PyTree) -> Problem:
+        loss = anchored(self.loss_fn, self.context)
+        return Problem(
+            self.forward_fn,
+            loss,
+            params,
+            batch=self.batch,
+            context=self.context,
+            **self.split_options,
+        )
+
+    def shapes(self, params: PyTree) -> Shapes:
+        """Return those of the curvature."""
+        batch = self.batch if self.curvature_batch is None else self.curvature_batch
+        return shapes_of(dataclasses.replace(self, batch=batch).problem(params))
+
+    def local_model(self, params: PyTree, key: Array) -> LocalModel:
+        """Return the undamped model about `params`."""
+        batch, curvature_batch, working = self.batch, self.curvature_batch, trees.to_real(params)
+        real = self.composed(lambda working: as_update(working, params))
         linearized = functools.partial(
             self.curvature.operator,
-            forward_fn,
+            real.forward_fn,
             self._loss_for_curvature(batch, curvature_batch),
             working,
             key,
-            batch=matrix_batch,
-            **options,
+            batch=batch if curvature_batch is None else curvature_batch,
+            context=self.context,
+            **self.split_options,
         )
         operator, expansion = linearized(), None
-        if keywords.get("value_fn") is not None:
-            judged = _on_working_form(_with_keywords(keywords["value_fn"], keywords), params)
-            problem = Problem(
-                judged, lambda value, *_: value, working, axis_name=options["axis_name"]
-            )
+        if real.value_fn is not None:
+            axis_name = self.split_options["axis_name"]
+            problem = Problem(real.value_fn, lambda value, *_: value, working, axis_name=axis_name)
         elif isinstance(self.curvature, GaussNewton) and curvature_batch is None:
             expansion = expansion_of(operator)
             problem = expansion.problem
         else:
             if batch is None and curvature_batch is not None:
                 raise ValueError("curvature_batch needs batch or value_fn, to judge the step on.")
-            loss_fn = anchored(self.loss_fn, context)
-            problem = Problem(forward_fn, loss_fn, working, batch=batch, **options)
+            problem = real.problem(working)
 
-        if jax.tree.leaves(grads):
-            gradient = trees.to_real(validation.checked_like("grads", grads, params))
+        if self.grads is not None:
+            gradient = trees.to_real(self.grads)
             value = problem.value(working) if expansion is None else expansion.value
         else:
             value, gradient = (expansion or Expansion(problem)).value_and_gradient()
@@ -101,8 +154,8 @@ class Objective:
             return problem.value(after(step)).astype(dtype)
 
         loss, loss_gradient, value_at = value, gradient, loss_at
-        decay = decay_per_leaf(self.weight_decay, self.weight_decay_mask, params)
-        if decays(self.weight_decay):
+        decay = self.decay
+        if decay is not None:
 
             def penalty(point: PyTree) -> Array:
                 return trees.dot(point, jax.tree.map(trees.scale, decay, point)) / 2
@@ -114,9 +167,9 @@ class Objective:
             gradient = trees.add(gradient, jax.tree.map(trees.scale, decay, working))
 
         def with_decay(operator: Operator) -> Operator:
-            return shifted_by_leaf(operator, decay) if decays(self.weight_decay) else operator
+            return operator if decay is None else shifted_by_leaf(operator, decay)
 
-        at_stake = jnp.abs(value) + self.norm(jax.tree.map(jnp.multiply, gradient, working))
+        at_stake = jnp.abs(value) + length(jax.tree.map(jnp.multiply, gradient, working))
         return LocalModel(
             params=working,
             value=value,
@@ -150,19 +203,6 @@ class Objective:
             return loss if isinstance(loss, tuple | list) else sizes[0] / sizes[1] * loss
 
         return functools.update_wrapper(scaled, self.loss_fn, assigned=(), updated=())
-
-
-def as_update(step: PyTree, params: PyTree) -> PyTree:
-    """Return a step in working form in the dtypes of the parameters."""
-    return trees.cast_like(trees.from_real(step, params), params)
-
-
-def _on_working_form(fn: Function, params: PyTree) -> Function:
-    def converted(working: PyTree, *args: Any, **kwargs: Any) -> Any:
-        return fn(as_update(working, params), *args, **kwargs)
-
-    # Errors about a missing batch are worked out from the signature.
-    return functools.update_wrapper(converted, fn, assigned=(), updated=())
 
 
 def _with_keywords(value_fn: Function, keywords: dict[str, Any]) -> Function:

@@ -6,14 +6,13 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from curvature import Operator
-from curvature.extend import FactoredInverse, GaussNewtonOperator, PyTree, RootOperator, trees
+from curvature.extend import FactoredInverse, PyTree, RootOperator, trees
 from curvature.preconditioners import Automatic, ParameterSpace, Preconditioner
 from optimizers._damping.noise_aware import restraint
 from optimizers._damping.review import transfer_ratio
 from optimizers._methods import Solve
 from optimizers._model import LocalModel
-from optimizers._regime import Regime
+from optimizers._regime import Regime, is_reused
 from optimizers._state import HessianFreeState
 from optimizers._steps.protocol import Proposal
 
@@ -53,15 +52,12 @@ class Recall:
 
     solve: Solve
 
-    def suits(self, operator: Operator) -> bool:
-        chosen = self.solve.choose(operator)
-        return chosen == ParameterSpace() and isinstance(operator, GaussNewtonOperator)
-
     def propose(
         self, model: LocalModel, state: HessianFreeState, regime: Regime, key: Array
     ) -> tuple[LocalModel, Proposal, HessianFreeState]:
         model, last, past = self.solve.prepare(model), state.last_step, state.last_step.past
-        weight = jnp.where(regime.batch_changes, 1 - 1 / past.span, 0)
+        is_stream = regime.batch_changes | is_reused(regime, model)
+        weight = jnp.where(is_stream, 1 - 1 / past.span, 0)
         earlier, batches = RootOperator(past.root, weight, like=model.params), weight * past.batches
         model = dataclasses.replace(
             model, operator=model.operator + earlier, _earlier=earlier, _batches=1 + batches
@@ -73,7 +69,10 @@ class Recall:
         # At the noise floor the ratio is near zero, so the span grows in proportion to the steps.
         surplus = transfer_ratio(model, proposal, last) - rate / past.span
         span = past.span * restraint(surplus, rate)
-        span = jnp.where(regime.batch_changes, jnp.maximum(span, 1), 1)
+        span = jnp.where(is_reused(regime, model), past.span, span)
+        span = jnp.where(
+            is_stream, jnp.maximum(span, float(__import__("os").environ.get("SPAN", 1))), 1
+        )
         renewed = Past(model.inverse.root, 1 + batches, span)
         past = trees.select(model._is_finite & trees.all_finite(renewed), renewed, past)
         return model, proposal, state._replace(last_step=last._replace(past=past))

@@ -1,18 +1,12 @@
-"""The one place that decides between a fixed batch and a stream, and so how a step is made."""
+"""The evidence on whether the batch is fixed, or one of a stream."""
 
-from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
-from curvature import Operator
-from curvature.extend import choice_on_stream, trees
-from curvature.preconditioners import Automatic, Kronecker, ParameterSpace, Preconditioner
 from optimizers._model import LocalModel
-
-Result = TypeVar("Result")
 
 # A batch counts as fixed after this many repeats. Loops such as PPO's reuse one for up to ten
 # steps, and fitting each of those batches exactly undoes what the others taught.
@@ -86,35 +80,6 @@ def observe(
     )
 
 
-def may_descend(preconditioner: Preconditioner | None) -> bool:
-    """Return whether Kronecker descent stands in for this preconditioner on some stream."""
-    chosen = preconditioner.kronecker if isinstance(preconditioner, Automatic) else preconditioner
-    return isinstance(chosen, Kronecker) and chosen.iterations == 1
-
-
-def solve_or_descend(
-    solve: Callable[[], Result],
-    descend: Callable[[], Result],
-    preconditioner: Preconditioner | None,
-    operator: Operator,
-    regime: Regime,
-    has_descended: Array,
-) -> Result:
-    """Make the step in the way that suits the regime, and compile no way that cannot be taken."""
-    is_stream = regime.is_stream
-    if isinstance(preconditioner, Automatic):
-        chosen, kronecker = preconditioner.choose(operator), preconditioner.kronecker
-        # A batch with more outputs than there are parameters cannot be fitted to its noise.
-        if (
-            chosen == ParameterSpace()
-            or choice_on_stream(preconditioner, operator) is not kronecker
-        ):
-            return solve()
-        if chosen is not kronecker:
-            # This batch is small enough to solve exactly. In float64 that is what the caller is
-            # after, unless it is just the short last batch of an epoch.
-            is_stream &= has_descended | (trees.scalar_dtype(operator.like).itemsize < 8)
-        elif preconditioner == Automatic():
-            # Descent copes with a fixed batch too, and the other way takes long to compile.
-            return descend()
-    return lax.cond(is_stream, descend, solve)
+def is_reused(regime: Regime, model: LocalModel) -> Array:
+    """Whether a stream of data repeats its batch, so that the step's gain says nothing of noise."""
+    return regime.is_stream & (regime.repeats > 0) & (not model._has_residuals)

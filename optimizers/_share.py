@@ -16,6 +16,7 @@ from curvature.extend import (
     entries_computed,
     expansion_of,
     has_examples,
+    memory_budget,
     sharding,
     sketch_rows,
     trees,
@@ -41,7 +42,7 @@ _PATIENCE = 12
 _RISE = 2
 
 
-def share_of(whole: LocalModel, sketch: Sketch, key: Array) -> PyTree:
+def share_of(whole: LocalModel, sketch: Any, key: Array) -> PyTree:
     """Return a batch of a few outputs for each row of the sketch, or None if it would not pay."""
     expansion = expansion_of(whole.operator)
     shapes, wanted = expansion.output_shapes, _OUTPUTS_PER_ROW * sketch_rows(sketch, whole.params)
@@ -67,7 +68,9 @@ def share_of(whole: LocalModel, sketch: Sketch, key: Array) -> PyTree:
 def with_spare_room(sketch: Sketch, whole: LocalModel) -> Sketch:
     """Lend a share's sketch the room of the whole batch's activations, to be held in one piece."""
     size = trees.scalar_dtype(whole.params).itemsize
-    room = sketch.memory_budget + size * entries_computed(whole.value_at, whole.params)
+    room = memory_budget(sketch.memory_budget) + size * entries_computed(
+        whole.value_at, whole.params
+    )
     return Sketch(rows=sketch_rows(sketch, whole.params), memory_budget=room)
 
 

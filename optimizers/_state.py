@@ -46,6 +46,7 @@ class Memory(NamedTuple):
         regime: The evidence on whether the batch changes.
         descent: The state of Kronecker descent, or None if the preconditioner rules it out.
         past: The curvature of earlier batches, or None if there is no room for it.
+        slopes: The steepest of each flat parameter so far, or None if there is no room for them.
     """
 
     memory: PyTree
@@ -57,6 +58,7 @@ class Memory(NamedTuple):
     regime: Regime
     descent: PyTree
     past: PyTree
+    slopes: PyTree = None
 
 
 class HessianFreeState(NamedTuple):

@@ -1,136 +1,80 @@
-"""One step of Hessian-free optimization, from whichever parts it is given."""
+"""The optax side of `hessian_free`: its state, and the way from `update`'s arguments to a step."""
 
+import contextvars
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
-from curvature import Status
-from curvature.extend import PyTree, trees, validation, with_fast_convolutions
-from curvature.preconditioners import Sketch
+from curvature.extend import Batches, PyTree, trees, validation, with_fast_convolutions
+from curvature.preconditioners import Automatic, Sketch
 from optimizers import _regime as regimes
-from optimizers._damping.protocol import AnyDampingRule, adapt
-from optimizers._damping.review import Review, review_step
+from optimizers._damping.first import FirstDamping
 from optimizers._descent import state as descent
 from optimizers._descent.step import DescentState
-from optimizers._fit.units import Fit, Slope
-from optimizers._fit.update import update_factored, update_fit
 from optimizers._hyperparameters import rate_at
 from optimizers._methods import Descend, Method, Solve
 from optimizers._migration import migrate_state
-from optimizers._model import LocalModel, length
-from optimizers._objective import Objective, as_update
+from optimizers._model import LocalModel
+from optimizers._objective import Objective
+from optimizers._plan import Parts, Plan, plan_of
+from optimizers._problems import units
+from optimizers._problems.balance import BalanceTerms, check_call, first_sizes, on_balanced
 from optimizers._recall import Recall, no_past
-from optimizers._search.protocol import LineSearch, SearchResult
+from optimizers._search.protocol import NoSearch
 from optimizers._share import FollowWhole, Guarded, share_of, share_or_whole, with_spare_room
 from optimizers._state import HessianFreeInfo, HessianFreeState, LastStep, Learned, Memory
-from optimizers._steps.protocol import Proposal
+from optimizers._step import Step
+from optimizers._steps.last_iterate import LastIterate
+
+Update = tuple[PyTree, HessianFreeState]
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Algorithm:
+class Call(NamedTuple):
+    """An optimizer, and the objective that one call of its `update` has defined."""
+
+    optimizer: "HessianFree"
     objective: Objective
+
+
+# `minimize` and `explain` reach the optimizer through any wrappers by this, while they trace it.
+# It returns the objective on a fixed batch to step on, or None for no step.
+interceptor = contextvars.ContextVar[Callable[[Call], Objective | None] | None](
+    "interceptor", default=None
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class HessianFree:
+    objective: Objective
+    parts: Parts
     learning_rate: optax.ScalarOrSchedule
     init_damping: Any
-    solve: Solve
-    recall: Recall | None
-    descend: Descend | None
-    takes_shares: bool
-    line_search: LineSearch
-    damping_rule: AnyDampingRule
-
-    def _step(
-        self,
-        model: LocalModel,
-        state: HessianFreeState,
-        key: Array,
-        same_batch: ArrayLike | None,
-        is_fit: bool,
-    ) -> tuple[PyTree, HessianFreeState]:
-        last = state.last_step
-        rate = jnp.asarray(rate_at(self.learning_rate, state.count), state.damping.dtype)
-        regime = regimes.observe(last.regime, model, last.predicted_decrease, same_batch)
-
-        def by(method: Method) -> tuple[PyTree, HessianFreeState]:
-            damped, proposal, learned = method.propose(model, state, regime, key)
-            search = self.line_search.search(damped, proposal, rate)
-            review = review_step(damped, proposal, search, last, regime.batch_changes)
-            damping = adapt(self.damping_rule, damped.damping, review)
-            damping = jnp.where(proposal._is_damped, damping, damped.damping)
-            return _conclude(damped, proposal, search, review, rate, regime, damping, learned)
-
-        # A state may come from an optimizer with another preconditioner.
-        if self.recall and last.past and not is_fit and self.recall.suits(model.operator):
-            return by(self.recall)
-        if self.descend is None or last.descent is None or is_fit:
-            return by(self.solve)
-        descend = self.descend
-        return regimes.solve_or_descend(
-            lambda: by(self.solve),
-            lambda: by(descend),
-            self.solve.preconditioner,
-            model.operator,
-            regime,
-            has_descended=descent.has_begun(last.descent),
-        )
-
-    def _step_on_share(
-        self,
-        whole: LocalModel,
-        model_with: Callable[..., LocalModel],
-        state: HessianFreeState,
-        keys: Array,
-        same_batch: ArrayLike | None,
-    ) -> tuple[PyTree, HessianFreeState]:
-        def on(model: LocalModel) -> tuple[PyTree, HessianFreeState]:
-            return self._step(model, state, keys[1], same_batch, is_fit=False)
-
-        sketch = self.solve.choose(whole.operator)
-        if not isinstance(sketch, Sketch) or (share := share_of(whole, sketch, keys[0])) is None:
-            return on(whole)
-        try:
-            model = dataclasses.replace(model_with(batch=share), _loss=whole._loss)
-        except Exception:
-            # The model and the loss are the user's, and may refuse another size in any way.
-            return on(whole)
-        guarded = dataclasses.replace(
-            self,
-            solve=dataclasses.replace(self.solve, preconditioner=with_spare_room(sketch, whole)),
-            recall=None,
-            descend=None,
-            line_search=Guarded(self.line_search, whole),
-            damping_rule=FollowWhole(),
-        )
-        return share_or_whole(
-            lambda: guarded._step(model, state, keys[1], False, is_fit=False),
-            # Linearizing again keeps the whole batch's activations out of the other branch.
-            lambda: on(model_with()),
-            whole.value,
-            model.value,
-            rate_at(self.learning_rate, state.count),
-            state,
-        )
+    first_damping: FirstDamping
+    balance: BalanceTerms | None
 
     def init(self, params: PyTree) -> HessianFreeState:
         # optax.tree_map_params passes an empty tree, to find what is shaped like the parameters.
         is_probe = not jax.tree.leaves(params)
         params = params if is_probe else validation.checked_params(params)
         working, dtype = trees.to_real(params), trees.scalar_dtype(params)
-        # The layout depends on no other part, so a checkpoint outlasts a change of those.
-        preconditioner = self.solve.preconditioner
+        preconditioner = self.parts.preconditioner
 
         # Every field gets a buffer of its own, so that the state can be donated.
         def zero(dtype: Any = dtype) -> Array:
             return jnp.zeros((), dtype)
 
-        def opaque(part: Any, tree: PyTree) -> PyTree:
-            return None if part is None else zero() if is_probe else part.init(tree)
+        def opaque(init: Callable[..., PyTree], *args: PyTree) -> PyTree:
+            return zero() if is_probe else init(*args)
 
+        learns = preconditioner is not None and not self.parts.never_learns
+        learned = opaque(preconditioner.init, working) if learns and preconditioner else None
         return HessianFreeState(
             count=zero(jnp.int32),
             damping=zero() if self.init_damping is None else jnp.array(self.init_damping, dtype),
@@ -142,10 +86,11 @@ class Algorithm:
                 wins=zero(jnp.int32),
                 idle_shares=zero(jnp.int32),
                 regime=regimes.no_evidence(dtype),
-                descent=opaque(descent if regimes.may_descend(preconditioner) else None, params),
-                past=zero() if is_probe else no_past(preconditioner, working),
+                descent=opaque(descent.init, params) if self.parts.has_descent else None,
+                past=opaque(no_past, preconditioner, working),
+                slopes=opaque(units.no_slopes, preconditioner, working),
             ),
-            preconditioner_state=opaque(preconditioner, working),
+            preconditioner_state=Learned(learned, first_sizes(dtype)) if self.balance else learned,
             info=HessianFreeInfo(
                 zero(), zero(bool), zero(), zero(jnp.int32), zero(jnp.int32), zero(), zero()
             ),
@@ -154,89 +99,137 @@ class Algorithm:
     def update(
         self,
         grads: PyTree,
-        state: HessianFreeState | Fit | Slope,
+        state: HessianFreeState,
         params: PyTree = None,
         *,
         same_batch: ArrayLike | None = None,
         **keywords: Any,
-    ) -> tuple[PyTree, HessianFreeState | Fit | Slope]:
-        """Only fits pass a `Fit` or a `Slope`, and only `least_squares` passes `residuals`."""
+    ) -> Update:
         if params is None:
             raise ValueError("update needs params. Call update(grads, state, params, batch=batch).")
         params = validation.checked_params(params)
-        if isinstance(state.preconditioner_state, Learned):
-            raise ValueError(
-                "state was made with balance. Start from this optimizer's init(params)."
-            )
+        check_call(self.balance, grads, state, keywords)
+        objective = self.objective.called_with(params, grads, keywords)
+        if intercept := interceptor.get():
+            if (changed := intercept(Call(self, objective))) is None:
+                return trees.zeros_like(params), state
+            objective, same_batch = changed, True
         last = state.last_step
         if isinstance(last, LastStep) or isinstance(last.descent, DescentState):
             state = migrate_state(state, self.init(params))
         # A state restored from a checkpoint holds NumPy arrays.
         state = jax.tree.map(jnp.asarray, state)
+        plan = self.plan(objective, params, same_batch)
 
-        def step() -> tuple[PyTree, HessianFreeState | Fit | Slope]:
-            if isinstance(state, Fit) and "residuals" in keywords:
-                return update_factored(self, state, params, keywords["residuals"])
-            # The implementation is named, so that a run does not depend on jax.config.
-            key = jax.random.fold_in(jax.random.key(0, impl="threefry2x32"), state.count)
-            keys = jax.random.split(key)
-            if isinstance(state, Fit):
-                return update_fit(self, state, params, grads, keys, keywords)
+        def step(objective: Objective, params: PyTree, state: HessianFreeState) -> units.Stepped:
+            stepping = functools.partial(self._step, plan, same_batch, params)
+            if self.balance is None:
+                return stepping(objective, state)
+            return on_balanced(self.balance, stepping, objective, params, state)
 
-            def model_with(**replaced: PyTree) -> LocalModel:
-                return self.objective.local_model(params, grads, keys[0], keywords | replaced)
+        def on_any() -> Update:
+            if not plan.is_flat:
+                return step(objective, params, state)[:2]
+            # Weight decay and a λ that was given have their meaning in the caller's units.
+            may_rescale = self.init_damping is None and objective.decay is None
+            return units.on_flat(step, objective, params, state, may_rescale)
 
-            model = model_with()
-            if isinstance(state, Slope):
-                return trees.zeros_like(params), state._replace(gradient=model.gradient)
-            is_plain = all(keywords.get(name) is None for name in ("value_fn", "curvature_batch"))
-            if self.takes_shares and is_plain and not jax.tree.leaves(grads):
-                return self._step_on_share(model, model_with, state, keys, same_batch)
-            return self._step(model, state, keys[1], same_batch, is_fit=False)
+        return with_fast_convolutions(on_any)
 
-        return with_fast_convolutions(step)
+    def plan(self, objective: Objective, params: PyTree, same_batch: ArrayLike | None) -> Plan:
+        batches: Batches = "unknown"
+        if isinstance(same_batch, bool):
+            batches = "fixed" if same_batch else "stream"
+        return plan_of(self.parts, objective.shapes(params), batches, params)
+
+    def _step(
+        self,
+        plan: Plan,
+        same_batch: ArrayLike | None,
+        params: PyTree,
+        objective: Objective,
+        state: HessianFreeState,
+    ) -> units.Stepped:
+        # The implementation is named, so that a run does not depend on jax.config.
+        keys = jax.random.split(
+            jax.random.fold_in(jax.random.key(0, impl="threefry2x32"), state.count)
+        )
+        rate = jnp.asarray(rate_at(self.learning_rate, state.count), state.damping.dtype)
+        parts, last, solver = self.parts, state.last_step, plan.choice.solver
+        if isinstance(parts.preconditioner, Automatic) and parts.asks_for_solves:
+            # Another curvature may have other shapes than the model, so its operator decides.
+            solver = parts.preconditioner
+            if state.preconditioner_state is None:
+                state = state._replace(preconditioner_state=solver.init(trees.to_real(params)))
+        solve = Solve(
+            solver, parts.stopping_rule, parts.step_rule or LastIterate(), self.first_damping
+        )
+        line_search = parts.line_search or NoSearch()
+
+        def on(model: LocalModel) -> Update:
+            regime = regimes.observe(last.regime, model, last.predicted_decrease, same_batch)
+
+            def by(method: Method) -> Callable[[], Update]:
+                step = Step(method, line_search, parts.damping_rule)
+                return functools.partial(step.take, model, state, regime, rate, keys[1])
+
+            # A state may come from an optimizer with another preconditioner.
+            solving = by(Recall(solve) if plan.recalls and last.past else solve)
+            if not plan.descends or last.descent is None:
+                return solving()
+            descending = by(Descend(self.first_damping))
+            return lax.cond(regime.is_stream, descending, solving) if plan.solves else descending()
+
+        def model_on(objective: Objective) -> LocalModel:
+            model = objective.local_model(params, keys[0])
+            return dataclasses.replace(model, _has_residuals=plan.shapes.has_residuals)
+
+        whole = model_on(objective)
+        batch = (
+            share_of(whole, solver, keys[0])
+            if plan.takes_shares and objective.is_plain_mean
+            else None
+        )
+        try:
+            share = None if batch is None else model_on(dataclasses.replace(objective, batch=batch))
+        except Exception:
+            # The model and the loss are the user's, and may refuse another size in any way.
+            share = None
+        if share is None:
+            return *on(whole), whole.gradient
+        assert isinstance(solver, Sketch)
+        share = dataclasses.replace(share, _loss=whole._loss)
+        roomy = dataclasses.replace(solve, preconditioner=with_spare_room(solver, whole))
+        guarded = Step(roomy, Guarded(line_search, whole), FollowWhole())
+        regime = regimes.observe(last.regime, share, last.predicted_decrease, False)
+        update = share_or_whole(
+            lambda: guarded.take(share, state, regime, rate, keys[1]),
+            # Linearizing again keeps the whole batch's activations out of the other branch.
+            lambda: on(model_on(objective)),
+            whole.value,
+            share.value,
+            rate,
+            state,
+        )
+        return *update, share.gradient
 
 
-def _conclude(
-    model: LocalModel,
-    proposal: Proposal,
-    search: SearchResult,
-    review: Review,
-    rate: Array,
-    regime: regimes.Regime,
-    damping: Array,
-    state: HessianFreeState,
-) -> tuple[PyTree, HessianFreeState]:
-    """Return the update and the next state. NaN or ∞ leaves no trace but in `count` and `info`."""
-    updates, last = as_update(search.step, model._like), state.last_step
-    step_norm, ratio = length(updates), review.reduction_ratio
-    is_finite = model._is_finite & jnp.isfinite(proposal.curvature + step_norm)
-    is_finite &= proposal.cg_status != Status.NON_FINITE
-    accepted = is_finite & (search.fraction > 0)
-    info = HessianFreeInfo(
-        loss=model._loss,
-        accepted=accepted,
-        reduction_ratio=jnp.where(is_finite & jnp.isfinite(ratio), ratio, 0),
-        cg_iterations=proposal.cg_iterations,
-        cg_status=jnp.where(is_finite, proposal.cg_status, jnp.int32(Status.NON_FINITE)),
-        gradient_norm=model._loss_gradient_norm,
-        step_norm=jnp.where(accepted, step_norm, 0),
-    )
-    memory = Memory(
-        memory=trees.select(accepted, proposal.memory, trees.zeros_like(last.memory)),
-        rate=rate * search.fraction,
-        predicted_decrease=model._predicted_decrease(proposal.step, proposal.curvature),
-        was_exact=jnp.array(model._is_exact),
-        wins=jnp.asarray(review._wins),
-        idle_shares=last.idle_shares,
-        regime=regime._replace(objective=jnp.where(accepted, search.value, model.value)),
-        descent=None,
-        past=None,
-    )
-    # The methods keep their own states clean, which saves a pass over them here.
-    before = state.damping, last._replace(descent=None, past=None)
-    damping, memory = trees.select(is_finite, (damping, memory), before)
-    count = optax.safe_increment(state.count)
-    memory = memory._replace(descent=last.descent, past=last.past)
-    after = HessianFreeState(count, damping, memory, state.preconditioner_state, info)
-    return trees.select(accepted, updates, trees.zeros_like(updates)), trees.cast_like(after, state)
+def call_within(optimizer: Any, params: PyTree, **keywords: Any) -> Call:
+    """Return the one `hessian_free` inside any wrappers, and the objective that they give it."""
+    calls: list[Call] = []
+    state = optimizer.init(params)
+    if any(map(is_own, jax.tree.leaves(state, is_leaf=is_own))):
+        intercepted(calls.append, lambda: optimizer.update(None, state, params, **keywords))
+    if len(calls) != 1:
+        raise TypeError("optimizer must hold exactly one hessian_free or martens_hessian_free.")
+    return calls[0]
+
+
+def intercepted(intercept: Callable[[Call], Objective | None], update: Callable[[], Any]) -> Any:
+    context = contextvars.copy_context()
+    context.run(interceptor.set, intercept)
+    return context.run(update)
+
+
+def is_own(node: Any) -> bool:
+    return isinstance(node, HessianFreeState)

@@ -19,7 +19,9 @@ from scipy import special
 import optimizers
 from benchmarks.contestants.optax_peers import muon_axes
 from benchmarks.population.models import FEATURES, MODELS, OUTPUTS, Model, Params
+from benchmarks.report import markdown_table
 
+_WORST = 5
 KINDS = "regression", "separable", "long_tail", "rare_events"
 EXAMPLES, HELD_OUT = 32_768, 4_096
 STEPS = {200: 0.2, 500: 0.25, 1000: 0.25, 2000: 0.15, 5000: 0.1, 20_000: 0.05}
@@ -247,3 +249,35 @@ def judges(draw: Draw, problem: Problem) -> dict[str, float]:
     scores = [float(train(draw.model, *run, problem)) for run in runs]
     start = float(train(draw.model, optax.adam, 0.0, problem._replace(steps=0)))
     return {"start": start, "adam": scores[0], "best": float(np.nanmin(scores))}
+
+
+def scores(draw: Draw, problem: Problem, judged: dict[str, float]) -> dict[str, float]:
+    return judged | {"ours": np.nan_to_num(ours(draw, problem), nan=np.inf)}
+
+
+def page(draws: list[Draw], scores: dict[str, np.ndarray]) -> str:
+    over_best, over_adam = scores["ours"] / scores["best"], scores["ours"] / scores["adam"]
+    is_lost = scores["ours"] > scores["start"]
+    groups = {"All": np.full(len(draws), True)}
+    for field in "model", "kind", "reuse", "decays":
+        values = np.array([getattr(draw, field) for draw in draws])
+        groups |= {f"{field} {value}": values == value for value in np.unique(values)}
+    header = ["Draws", "Count", "Lost", "Within 10% of the best", "Over twice Adam's"]
+    summary = [
+        [
+            *(name, rows.sum(), is_lost[rows].sum(), f"{np.mean(over_best[rows] <= 1.1):.0%}"),
+            *(np.sum(over_adam[rows] > 2), f"{np.median(over_best[rows]):.2f}"),
+        ]
+        for name, rows in groups.items()
+    ]
+    worst = dict.fromkeys([*np.argsort(-over_adam)[:_WORST], *np.argsort(-over_best)[:_WORST]])
+    cases = [[*draws[i], f"{over_adam[i]:.2g}", f"{over_best[i]:.3g}"] for i in worst]
+    parts = [
+        "# The training population",
+        "Excess loss of `kronecker_descent`, against Adam at 1e-3 and the best of six peers. "
+        "A run is lost if it ends above its start.",
+        markdown_table([*header, "Median over the best"], summary),
+        "The worst draws, by either judge:",
+        markdown_table([*Draw._fields, "Over Adam", "Over the best"], cases),
+    ]
+    return "\n\n".join(parts) + "\n"

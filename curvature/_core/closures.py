@@ -1,10 +1,12 @@
 """Compiling a function without baking the arrays that it closes over into the program."""
 
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 
+from curvature._compat import eval_jaxpr
 from curvature._core.trees import PyTree
 from curvature._core.validation import is_array
 
@@ -18,13 +20,13 @@ def with_arrays_exposed(fn: Callable[..., PyTree], *examples: PyTree) -> Callabl
     arrays that are being differentiated.
     """
     closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*examples)
-    jaxpr, structure = closed.jaxpr, jax.tree.structure(shapes)
-
-    def evaluate(arrays: list[Any], *args: PyTree) -> PyTree:
-        leaves = jax.core.eval_jaxpr(jaxpr, arrays, *jax.tree.leaves(args))
-        return jax.tree.unflatten(structure, leaves)
-
+    evaluate = functools.partial(replayed, closed.jaxpr, jax.tree.structure(shapes))
     return jax.tree_util.Partial(evaluate, list(closed.consts))
+
+
+def replayed(jaxpr: Any, structure: Any, arrays: list[Any], *args: PyTree) -> PyTree:
+    """Run a traced function again, given the arrays that it closed over."""
+    return jax.tree.unflatten(structure, eval_jaxpr(jaxpr, arrays, *jax.tree.leaves(args)))
 
 
 def compiled(fn: Callable[..., PyTree], *examples: PyTree) -> Callable[..., PyTree]:

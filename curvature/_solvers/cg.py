@@ -33,6 +33,12 @@ class Status(enum.IntEnum):
     """NaN or ∞ appeared. Check the batch, the model and the preconditioner."""
     INDEFINITE_PRECONDITIONER = 4
     """A residual had rᵀM⁻¹r ≤ 0. Make the preconditioner positive definite."""
+    PRECISION_LIMIT = 5
+    """Rounding hides a fit's minimum. Use float64, or centre and scale the inputs."""
+    STALLED = 6
+    """No step of a fit gains, on a plateau or at a kink. Start elsewhere, or check the model."""
+    STOPPED = 7
+    """The callback ended a fit."""
 
 
 _RUNNING = -1

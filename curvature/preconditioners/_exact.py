@@ -56,9 +56,9 @@ def with_dense_products(operator: Operator, chosen: object) -> Operator:
     split, parameters = expansion.split, trees.size(expansion.problem.params)
     outputs = trees.size(expansion.output_shapes)
     if isinstance(chosen, ParameterSpace):
-        is_refused = not _fits(parameters, outputs)
+        is_refused = not can_factor(parameters, outputs)
     else:
-        is_refused = not _fits(outputs * split.devices, parameters)
+        is_refused = not can_factor(outputs * split.devices, parameters)
     if is_refused or split.microbatch_size:
         return operator
     dense = copy.copy(operator)
@@ -251,12 +251,12 @@ def _inverse(operator: Operator, solve: LinearMap) -> Inverse:
     return Inverse(apply)
 
 
-def _fits(size: int, other_size: int) -> bool:
+def can_factor(size: int, other_size: int) -> bool:
     return size <= MAX_DENSE_SIZE and size * other_size <= MAX_JACOBIAN_ENTRIES
 
 
 def _refuse_if_large(name: str, size: int, what: str, other_size: int) -> None:
-    if not _fits(size, other_size):
+    if not can_factor(size, other_size):
         raise ValueError(
             f"{name} is limited to {MAX_DENSE_SIZE:,} {what} and to {MAX_JACOBIAN_ENTRIES:,} "
             f"entries in a matrix, but this problem needs {size:,} × {other_size:,}. Use the "

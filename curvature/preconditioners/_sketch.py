@@ -16,6 +16,7 @@ from curvature._core.probes import random_signs
 from curvature._core.problem import Outputs
 from curvature._core.trees import PyTree
 from curvature._core.validation import checked_count
+from curvature._linear.budget import memory_budget
 from curvature._operators.operator import Operator
 from curvature._operators.output_space import OutputVectors
 from curvature.preconditioners import _jacobian as jacobians
@@ -29,7 +30,7 @@ from curvature.preconditioners._from_outputs import Outputwise, SketchedInverse
 from curvature.preconditioners._protocol import Inverse, Stateless, on_vectors_of
 
 # The rows limit the accuracy, so more parameters must not leave fewer than this.
-_USUAL_ROWS = 1024
+USUAL_ROWS = 1024
 # The kernel's entries are long sums, whose rounding a smaller jitter would not cover.
 _JITTER_UNITS = 16
 
@@ -50,17 +51,19 @@ class Sketch(Stateless):
     Attributes:
         rows: About k. None takes as many as fit the budget, up to 2p, and at least 1,024 unless
             their k × k matrices would fill half of it.
-        memory_budget: Bytes for B and those matrices. A larger B is never held: its blocks are
-            formed several times, and each use of the inverse costs a product.
+        memory_budget: Bytes for B and those matrices, by default as in `Automatic`. A larger B is
+            never held: its blocks are formed several times, and each use of the inverse costs a
+            product.
     """
 
     rows: int | None = None
-    memory_budget: int = 2**28
+    memory_budget: int | None = None
 
     def __post_init__(self) -> None:
         if self.rows is not None:
             checked_count("rows", self.rows)
-        checked_count("memory_budget", self.memory_budget)
+        if self.memory_budget is not None:
+            checked_count("memory_budget", self.memory_budget)
 
     def inverse(self, state: None, operator: Operator) -> Inverse:
         expansion = operator._expansion()
@@ -68,7 +71,9 @@ class Sketch(Stateless):
         factor = jnp.abs(next(factor for factor, term in operator._summands() if term._has_model))
         shift, scales = uniform_shift(operator)
         sketch = _Sketched(
-            expansion, trees.scale(factor**0.5, scales), *self._rows_and_blocks(params)
+            expansion,
+            trees.scale(factor**0.5, scales),
+            *rows_and_blocks(self, len(scales), scales.dtype.itemsize),
         )
         raised = above_rounding(shift, sketch.kernel, params)
         # A solve from the outputs subtracts nothing, so its λ may be far smaller.
@@ -111,17 +116,18 @@ class Sketch(Stateless):
             solve_miss=lambda change, step: solve_sketched(sketch.miss(change, step))[0],
         )
 
-    def _rows_and_blocks(self, params: PyTree) -> tuple[int, int]:
-        size, room = trees.size(params), self.memory_budget // trees.scalar_dtype(params).itemsize
-        # The largest k with 2k² + 2kp numbers in the room that the line search leaves.
-        spare = max(room - BENDING_VECTORS * size, 0)
-        fitting = (math.isqrt(size**2 + 2 * spare) - size) // 2
-        rows = self.rows or max(min(fitting, 2 * size), min(_USUAL_ROWS, math.isqrt(room // 4)), 1)
-        if rows <= fitting:
-            return rows, 1
-        # Two blocks are multiplied, and forming one copies it.
-        block_rows = max((spare - 2 * rows**2) // (3 * size), 1)
-        return rows, -(-rows // block_rows)
+
+def rows_and_blocks(sketch: Sketch, size: int, itemsize: int) -> tuple[int, int]:
+    room = memory_budget(sketch.memory_budget) // itemsize
+    # The largest k with 2k² + 2kp numbers in the room that the line search leaves.
+    spare = max(room - BENDING_VECTORS * size, 0)
+    fitting = (math.isqrt(size**2 + 2 * spare) - size) // 2
+    rows = sketch.rows or max(min(fitting, 2 * size), min(USUAL_ROWS, math.isqrt(room // 4)), 1)
+    if rows <= fitting:
+        return rows, 1
+    # Two blocks are multiplied, and forming one copies it.
+    block_rows = max((spare - 2 * rows**2) // (3 * size), 1)
+    return rows, -(-rows // block_rows)
 
 
 class _Sketched:

@@ -19,18 +19,16 @@ class FirstDamping:
     Attributes:
         is_given: Whether the caller did.
         fraction: Of the curvature along the gradient.
-        typical_size: Of a parameter, for when all are zero.
     """
 
     is_given: bool
     fraction: float
-    typical_size: Array | float = 1
 
     def fill_in(self, model: LocalModel, damping: Array) -> Array:
         def from_curvature() -> Array:
             slope = length(model.gradient)
             # Where the loss is flat, this gives λ a scale, and the line search does the rest.
-            floor = slope / (self.typical_size + length(model.params))
+            floor = slope / (1 + length(model.params))
             if model._mean_curvature is not None:
                 mean = jnp.maximum(model._mean_curvature, floor / float(trees.size(model.params)))
                 return OVER_CURVATURE * mean

@@ -10,7 +10,7 @@ from optimizers._damping.review import Review
 # The constants of NoiseAware were chosen on the benchmarks; docs/algorithm.md gives the reasons.
 _NEGLIGIBLE_SHARE = 0.01
 # A good step that gains less than this part of the objective is held back by λ, or is the last.
-NEGLIGIBLE_PROGRESS = 1e-5
+_NEGLIGIBLE_PROGRESS = 1e-5
 _NOISY_SHARE = 0.1
 _TRANSFER_MARGIN = 0.1
 _GAIN = 0.3
@@ -36,6 +36,10 @@ class NoiseAware:
     def update(self, damping: Array, review: Review) -> Array:
         is_noisy = review.batch_changes & (not review._recalls)
         factor = jnp.where(is_noisy, _against_noise(review), _against_nonlinearity(review))
+        # Steps on a batch that they have seen always seem to help.
+        factor = jnp.where(
+            review._is_reused & (not review._recalls), jnp.where(_has_failed(review), 2, 1), factor
+        )
         # A bent step keeps ρ near 1 until its bend is not found at all. The rounds give warning.
         factor = jnp.where(factor < 1, factor ** (1 - review._effort), factor)
         # Without a loss to compare, λ is held where it barely touches the gradient's main
@@ -50,13 +54,13 @@ def _against_nonlinearity(review: Review) -> Array:
     # One λ may be freezing parameters of another scale. It keeps falling while it hardly touches
     # the step, and faster once the parameters that it lets move have nothing left to gain.
     is_idle = went_down & (share < _NEGLIGIBLE_SHARE) & (fraction >= 1 / 4)
-    is_spent = went_down & (review._progress < NEGLIGIBLE_PROGRESS) & (fraction >= 1 / 64)
-    is_poor, raised = after_poor_step(review)
+    is_spent = went_down & (review._progress < _NEGLIGIBLE_PROGRESS) & (fraction >= 1 / 64)
+    is_poor, raised = _after_poor_step(review)
     cases = [is_spent, is_idle, is_poor, ratio > 3 / 4]
     return jnp.select(cases, [1 / 1000, 1 / 10, raised, 1 / 4], 1)
 
 
-def after_poor_step(review: Review) -> tuple[Array, Array]:
+def _after_poor_step(review: Review) -> tuple[Array, Array]:
     """Return whether the step was poor, and the factor on λ if so."""
     fraction = review.search_fraction
     # The more the search had to cut, the further λ is from where it should be. After a long fall
@@ -87,5 +91,8 @@ def _against_noise(review: Review) -> Array:
         factor = jnp.where(jnp.isfinite(surplus), by_transfer, by_share)
         outruns_noise = (review._wins >= _WINS_BEYOND_CHANCE) & (review.reduction_ratio > 3 / 4)
         factor = jnp.where(outruns_noise, 1 / 4, factor)
-    has_failed = ~(review.reduction_ratio > 0) | (review.search_fraction < 1)
-    return jnp.where(has_failed, 2, factor)
+    return jnp.where(_has_failed(review), 2, factor)
+
+
+def _has_failed(review: Review) -> Array:
+    return ~(review.reduction_ratio > 0) | (review.search_fraction < 1)

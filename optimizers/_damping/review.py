@@ -8,6 +8,7 @@ from jax import Array
 
 from curvature.extend import trees
 from optimizers._model import LocalModel
+from optimizers._regime import Regime, is_reused
 from optimizers._search.protocol import SearchResult
 from optimizers._state import Memory
 from optimizers._steps.protocol import Proposal
@@ -38,6 +39,8 @@ class Review:
     damping_share: Array
     batch_changes: Array
     transfer_ratio: Array
+    # Whether a stream of data has repeated its batch.
+    _is_reused: Array | bool = False
     _last_rate: Array | float = 1.0
     # How many steps in a row have won half of a clear promise on the batch after their own.
     _wins: Array | int = 0
@@ -57,7 +60,7 @@ class Review:
 
 
 def review_step(
-    model: LocalModel, proposal: Proposal, search: SearchResult, last: Memory, batch_changes: Array
+    model: LocalModel, proposal: Proposal, search: SearchResult, last: Memory, regime: Regime
 ) -> Review:
     share, mean = proposal._damping_share, model._mean_curvature
     if share is None:
@@ -76,7 +79,8 @@ def review_step(
         search_fraction=jnp.where(is_stranded, 1, search.fraction),
         # Without a step, or along negative curvature, λ is all that holds the step.
         damping_share=jnp.where(share >= 0, jnp.minimum(share, 1), 1),
-        batch_changes=batch_changes,
+        batch_changes=regime.batch_changes,
+        _is_reused=is_reused(regime, model),
         transfer_ratio=transfer,
         _last_rate=last.rate,
         _wins=jnp.where(is_clear & (transfer > 1 / 2), optax.safe_increment(last.wins), 0),

@@ -1,47 +1,82 @@
 """The covariance of a least-squares fit, from the triangular factor of its Jacobian."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from curvature.extend import trees
-from optimizers._fit.residuals import Residuals, column_norms
+from curvature.extend import Triangle, column_norms, trees
+from optimizers._fit.gauss_newton import NULL, WEAK
+from optimizers._problems.losses import Weighing
 
 
-def covariance_of(
-    residuals: Residuals, triangle: Array, cost: Array, is_free: Array, is_absolute: bool
-) -> tuple[Array, Array]:
-    """Return s²(RᵀR)⁻¹ for the free parameters, zero for the others, and its diagonal's roots.
+class Covariance(NamedTuple):
+    """C = spread²·root·rootᵀ where the data determine it. Parameters on a bound are constants.
 
-    s² is the reduced chi-square, or 1 if the residuals' own scale is absolute.
+    Attributes:
+        root: Of the pseudo-inverse of JᵀJ.
+        blind: The directions that the data do not determine, as columns. Each is as long as the
+            root would be along it, were it only just lost in rounding.
+        spread: The size of the noise in the residuals.
     """
-    is_finite = trees.all_finite((triangle, cost))
-    triangle = jnp.where(is_free[None, :] & is_finite, triangle, 0)
+
+    root: Array
+    blind: Array
+    spread: Array
+
+    def parts(self, slopes: Array | None) -> tuple[Array, Array]:
+        """Return a root of the covariance of slopes·θ, and which entries are undetermined."""
+        root, blind = (x if slopes is None else trees.contract(slopes, x) for x in self[:2])
+        norms = column_norms(lax.stop_gradient(root).T)
+        is_open = (column_norms(blind.T) > norms) | (jnp.isinf(self.spread) & (norms > 0))
+        return jnp.where(jnp.isinf(self.spread), 0, self.spread) * root, is_open
+
+    def matrix(self, slopes: Array | None = None) -> Array:
+        root, is_open = self.parts(slopes)
+        varies = is_open | (root != 0).any(axis=1)
+        is_unknown = (is_open[:, None] | is_open[None]) & varies[:, None] & varies[None]
+        return jnp.where(is_unknown, jnp.inf, trees.contract(root, root.T))
+
+    def errors(self) -> Array:
+        root, is_open = self.parts(None)
+        varies = ~is_open & (root != 0).any(axis=1)
+        errors = jnp.where(varies, column_norms(jnp.where(varies[:, None], root, 1).T), 0)
+        return jnp.where(is_open, jnp.inf, errors)
+
+
+def covariance_from(system: Triangle, is_free: Array, epsilon: float) -> tuple[Array, Array, Array]:
+    """Return the first two fields of a `Covariance`, and the rank of J."""
     # On columns of length 1, neither the rank nor the rounding depends on the units.
-    norms = lax.stop_gradient(column_norms(triangle))
-    norms = jnp.where(norms > 0, norms, 1)
-    balanced = triangle / norms[None, :]
+    norms = lax.stop_gradient(jnp.where(system.columns > 0, system.columns, 1))
+    balanced = jnp.where(
+        is_free[None] & jnp.isfinite(system.matrix), system.matrix / norms[None], 0
+    )
     _, values, axes = jnp.linalg.svd(lax.stop_gradient(balanced))
-    noise = residuals.rank_tolerance
-    is_null = values <= noise * values[0]
+    is_null = values <= NULL * epsilon * values[0]
     with jax.default_matmul_precision("highest"):
         # Unlike the SVD, this has a derivative at repeated singular values.
-        root = jnp.linalg.pinv(balanced, rtol=noise)
-    inverse = trees.contract(root, root.T)
-    # A parameter is undetermined if null directions, even at the level of rounding, would give it
-    # more variance than all others.
-    in_null_space = jnp.sum(jnp.where(is_null[:, None], axes**2, 0), axis=0)
-    is_open = in_null_space > (noise * values[0]) ** 2 * jnp.diag(inverse)
+        root = jnp.linalg.pinv(balanced, rtol=NULL * epsilon)
+    # Rounding leaks into a null direction, so where they stand apart as those of redundant
+    # parameters do, a slight part of one is ignored. At the end of a graded spectrum it is not.
+    is_graded = jnp.any(~is_null & (values < WEAK * epsilon**0.5 * values[0]))
+    least = jnp.where(is_graded, 0.3, 2 * NULL) * epsilon * jnp.maximum(values[0], 1)
+    scales = jnp.where(is_free, 1 / norms, 0)[:, None]
+    return scales * root, scales * jnp.where(is_null[None], axes.T / least, 0), jnp.sum(~is_null)
 
-    spread = 1 / residuals.unit
-    if not is_absolute:
-        freedom = residuals.rows - jnp.sum(~is_null)
-        spread = jnp.sqrt(2 * cost / jnp.maximum(freedom, 1).astype(cost.dtype))
-        is_open |= freedom < 1
-    is_open &= is_free
-    scales = jnp.where(is_free & ~is_open, spread / norms, 0) * jnp.where(is_finite, 1, jnp.nan)
-    is_open &= is_finite
-    covariance = scales[:, None] * inverse * scales[None, :]
-    errors = scales * jnp.sqrt(jnp.where(is_free & ~is_open, jnp.diag(inverse), 1))
-    is_unknown = (is_open[:, None] | is_open[None, :]) & is_free[:, None] & is_free[None, :]
-    return jnp.where(is_unknown, jnp.inf, covariance), jnp.where(is_open, jnp.inf, errors)
+
+def spread_of(weighing: Weighing, rows: Array, rank: Array, least: Array | float) -> Array:
+    """Return s, such that the covariance is s²(JᵀJ)⁻¹ if all residuals have the same noise.
+
+    It is the sandwich formula with Huber's correction for small samples, and for squares the root
+    of the reduced chi-square. A row that does not count has a residual of zero, and so a curvature
+    of one.
+    """
+    count, rank = rows.astype(weighing.cost.dtype), rank.astype(weighing.cost.dtype)
+    shortfalls = 1 - weighing.curvature
+    mean = 1 - jnp.sum(shortfalls) / count
+    variance = jnp.sum(shortfalls**2) / count - (1 - mean) ** 2
+    correction = 1 + rank / count * variance / mean**2
+    spread = jnp.linalg.norm(weighing.gradient) / jnp.sqrt(jnp.maximum(count - rank, 1))
+    spread = jnp.maximum(correction * spread / mean, least)
+    return jnp.where((mean <= 0) | (count <= rank), jnp.inf, spread)

@@ -12,7 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 import curvature
 from curvature import Status
 from curvature.extend import PyTree, linearize, trees, with_arrays_exposed
-from optimizers._fit.bounds import Box, confined
+from optimizers._problems.bounds import Box, confined
 
 Gradient = Callable[[PyTree], PyTree]
 

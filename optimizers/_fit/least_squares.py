@@ -1,31 +1,30 @@
-"""Nonlinear least squares, as a front to `hessian_free` and the loop of `minimize`."""
+"""Nonlinear least squares."""
 
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
-from curvature import Residual
-from curvature.extend import PyTree, Split, compiled, trees, validation
-from optimizers._damping.fixed_batch import FixedBatch
-from optimizers._fit.bounds import Bounds, Box, checked_box, confined
-from optimizers._fit.covariance import covariance_of
-from optimizers._fit.factored import CURVATURE_FLOOR, DirectSolve
-from optimizers._fit.implicit import where_singular, with_derivatives
-from optimizers._fit.losses import Loss, Squares
-from optimizers._fit.minimize import FitResult, converge
-from optimizers._fit.residuals import Residuals
-from optimizers._fit.result import MAX_FACTORED_PARAMETERS, LeastSquaresResult
-from optimizers._hessian_free import hessian_free
-from optimizers._search.armijo import Armijo
-
-_MAX_CG_ITERATIONS = 250
-# First residuals that are larger are scaled down to this, which leaves float32 room on both sides.
-_LARGEST_RESIDUAL = 2.0**40
+from curvature.extend import PyTree, Triangle, linearize, trees, validation, varying_as
+from optimizers._fit import gauss_newton
+from optimizers._fit.columns import columns_of
+from optimizers._fit.covariance import Covariance, covariance_from, spread_of
+from optimizers._fit.implicit import where_singular, with_derivatives, without_derivatives
+from optimizers._fit.inputs import Layout, as_data, as_start, flat
+from optimizers._fit.jacobians import InParts, Jacobian, Whole, chosen_jacobian
+from optimizers._fit.local import Local
+from optimizers._fit.loops import Callback, Watch
+from optimizers._fit.recorded import Recorded
+from optimizers._fit.residuals import Residuals, checked_masks
+from optimizers._fit.result import LeastSquaresResult
+from optimizers._fit.trust_region import converge
+from optimizers._problems.bounds import Bounds, Box, checked_box, confined
+from optimizers._problems.losses import Loss, Squares
 
 
 def least_squares(
@@ -33,22 +32,24 @@ def least_squares(
     params: PyTree,
     *,
     batch: PyTree = None,
+    where: PyTree = None,
     bounds: Bounds | None = None,
     loss: Loss | None = None,
     absolute_sigma: bool = False,
     max_steps: int = 1000,
     rtol: ArrayLike | None = None,
+    callback: Callback | None = None,
+    progress: bool = False,
 ) -> LeastSquaresResult:
     """Find a local minimum of ½·Σ|r|², or of a robust loss, with its error bars.
 
-    This is `minimize` with the parts that make it Levenberg-Marquardt's method. A step factors the
-    Jacobian by QR, at about 2mp² operations for m residuals and p parameters, and a large batch is
-    factored in parts. With more than 2,048 parameters the steps are solved by conjugate gradient,
-    and there is no covariance.
+    This is Levenberg-Marquardt's method. A step factors the Jacobian by QR, at about 2mp²
+    operations for m residuals and p parameters, and a large batch is factored in parts. With more
+    than 2,048 parameters the steps are solved by conjugate gradient, and there is no covariance.
 
-    It works under `jit` and `vmap`. The result can be differentiated in either mode, with respect
-    to the batch, the bounds and all that `residual_fn` closes over, by the implicit function
-    theorem with the full Hessian. The derivatives are NaN unless the fit has converged.
+    It works under `jit`, `vmap` and `shard_map`. The result can be differentiated in either mode,
+    with respect to the batch, the bounds and all that `residual_fn` closes over, by the implicit
+    function theorem with the full Hessian. The derivatives are NaN unless the fit has converged.
 
     >>> import jax.numpy as jnp
     >>> import optimizers
@@ -62,100 +63,132 @@ def least_squares(
         residual_fn: `(params, batch) -> residuals`, or `(params)` without a batch. They may be any
             pytree, real or complex. Divide each by its standard deviation, if that is known.
         params: The starting point, any pytree. Half precision is fitted and returned in float32.
-        batch: The data.
-        bounds: `(lower, upper)`, each None, a scalar or a prefix tree of `params`. Equal bounds fix
-            a parameter. `residual_fn` is never evaluated outside them. A start outside them raises,
-            or gives `NON_FINITE` if it or they are traced.
+        batch: The data. Lists of numbers and columns arrive as arrays, and a table as a dictionary.
+        where: Booleans, as a prefix tree of the residuals. Those that it leaves out may be NaN, and
+            are no degrees of freedom.
+        bounds: `(lower, upper)`, each None, a scalar or a prefix tree of `params`, or SciPy's
+            `Bounds`. Equal bounds fix a parameter. `residual_fn` is never evaluated outside them. A
+            start outside them raises, or gives `NON_FINITE` if it or they are traced.
         loss: `Huber`, `SoftL1` or `Cauchy`. None takes the squares.
         absolute_sigma: Whether the residuals are known to have a variance of 1. If not, the
             covariance is scaled by the reduced chi-square.
         max_steps: The budget.
-        rtol: As in `minimize`.
+        rtol: The fit ends once an undamped step promises less than rtol² of the cost. The default
+            is the square root of the rounding unit: 1.5e-8 in float64.
+        callback: `(step, params, cost)`, called on the host after each step. True ends the fit.
+        progress: Whether to print the cost after each step.
     """
-    like = trees.widen(validation.checked_params(params))
-    box = checked_box(bounds, params)
+    like = trees.widen(validation.checked_params(params := as_start(params)))
+    box, layout, start = checked_box(bounds, params), Layout.of(like), flat(like)
     if loss is not None and not isinstance(loss, Loss):
         raise TypeError(f"loss is {loss!r}. Pass an instance, such as optimizers.Huber(scale=1.0).")
+    watch = Watch(validation.checked_count("max_steps", max_steps), callback, progress)
+    leaves, structure = jax.tree.flatten(as_data(batch))
+    is_numeric = [validation.is_array(x) and x.dtype.kind not in "OSUM" for x in leaves]
+    arrays = {i: jnp.asarray(leaf) for i, leaf in enumerate(leaves) if is_numeric[i]}
 
-    def as_params(point: Array) -> PyTree:
-        return trees.from_real(trees.unflatten(point, trees.to_real(like)), like)
+    def evaluate(point: Array, arrays: dict[int, Array]) -> PyTree:
+        data = jax.tree.unflatten(structure, [arrays.get(i, x) for i, x in enumerate(leaves)])
+        arguments = () if batch is None else (data,)
+        return jax.tree.map(jnp.asarray, residual_fn(layout.argument(point), *arguments))
 
-    def fn(point: Array, batch: PyTree) -> PyTree:
-        arguments = () if batch is None else (batch,)
-        return jax.tree.map(jnp.asarray, residual_fn(as_params(point), *arguments))
-
-    def fitted() -> LeastSquaresResult:
-        start = trees.flatten(trees.to_real(like))
-        flat_box = box and Box(*map(trees.flatten, box))
-        data = Split(batch, None, None).batch
-        first = confined(fn, flat_box)(start, data)
-        residuals = _residuals(fn, data, loss or Squares(), first, like, start.dtype)
-        fit = _solved(_confined(residuals, flat_box), start, flat_box, max_steps, rtol)
-        point = with_derivatives(fit.params, residuals.gradient, flat_box, fit.status)
-
-        at_bound = jnp.zeros_like(point, bool) if flat_box is None else flat_box.touches(point)
-        # A model such as x·log x has no value on its bound, but only a limit.
-        defined = _confined(residuals, where_singular(flat_box, residuals.cost, point))
-        cost, covariance, errors = defined.cost(point), None, None
-        if len(point) <= MAX_FACTORED_PARAMETERS:
-            smooth = _confined(residuals, where_singular(flat_box, residuals.gradient, point))
-            triangle = smooth.factored(point, residuals.epsilon).triangle
-            covariance, errors = covariance_of(residuals, triangle, cost, ~at_bound, absolute_sigma)
-            if flat_box is not None:
-                errors = jnp.where(at_bound & jnp.less(*flat_box), jnp.nan, errors)
-        return LeastSquaresResult(
-            params=as_params(point),
-            status=fit.status,
-            steps=fit.steps,
-            cost=cost * residuals.unit * residuals.unit,
-            residuals=defined.fn(point, data),
-            at_bound=jax.tree.map(lambda flag: flag != 0, as_params(at_bound.astype(point.dtype))),
-            _covariance=covariance,
-            _standard_errors=None if errors is None else as_params(errors),
-        )
-
-    return compiled(fitted)()
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        start = varying_as(start, (evaluate(start, arrays), box, where))
+    fn = Recorded(evaluate)
+    first = jax.eval_shape(lambda: fn(start, arrays))
+    masks, loss = checked_masks(where, first), loss or Squares()
+    epsilon = trees.epsilon((like, first))
+    rtol = epsilon**0.5 if rtol is None else rtol
+    validation.check_nonnegative("rtol", rtol)
+    residuals = Residuals(fn=fn, batch=arrays, masks=masks, loss=loss, epsilon=epsilon)
+    jacobian, box = chosen_jacobian(residuals, start), box and Box(*map(trees.flatten, box))
+    return _fit(residuals, jacobian, start, box, rtol, layout, watch, bool(absolute_sigma))
 
 
-def _residuals(
-    fn: Callable, batch: PyTree, loss: Loss, first: PyTree, params: PyTree, dtype: jnp.dtype
-) -> Residuals:
-    rows = trees.size(trees.to_real(first))
-    if not rows or not any(map(validation.is_inexact, jax.tree.leaves(first))):
-        raise ValueError("residual_fn returned no floating-point values. Return model − data.")
-    size = trees.magnitude(first).astype(dtype)
-    unit = size / jnp.clip(size, 1, _LARGEST_RESIDUAL)
-    epsilon = trees.epsilon((params, first))
-    return Residuals(fn=fn, batch=batch, loss=loss, unit=unit, rows=rows, epsilon=epsilon)
+@functools.partial(jax.jit, static_argnums=(5, 6, 7))
+def _fit(
+    residuals: Residuals,
+    jacobian: Jacobian,
+    start: Array,
+    box: Box | None,
+    rtol: Array,
+    layout: Layout,
+    watch: Watch,
+    absolute_sigma: bool,
+) -> LeastSquaresResult:
+    def within(box: Box | None) -> Residuals:
+        return dataclasses.replace(residuals, fn=confined(residuals.fn, box))
+
+    expand = functools.partial(_local, within(box), jacobian)
+    rtol = jnp.asarray(rtol, start.dtype)
+    found = without_derivatives(lambda: converge(expand, start, box, rtol, watch, layout.params))
+
+    def gradient(point: Array) -> Array:
+        linear = linearize(lambda x: (residuals.values(x), None), point)
+        return linear.pull_alone(residuals.weighed(point, jnp.ones_like(rtol))[1].gradient)
+
+    point = with_derivatives(found.point, gradient, box, found.status)
+    at_bound = jnp.zeros_like(point, bool) if box is None else box.touches(point)
+    # A model such as x·log x has no value on its bound, but only a limit.
+    defined, smooth = (within(where_singular(box, fn, point)) for fn in (residuals.cost, gradient))
+    covariance, errors = _covariance(smooth, jacobian, point, ~at_bound, absolute_sigma), None
+    if covariance is not None:
+        errors = covariance.errors()
+        errors = errors if box is None else jnp.where(at_bound & jnp.less(*box), jnp.nan, errors)
+    values = defined.fn(point, residuals.batch)
+    return LeastSquaresResult(
+        params=layout.params(point),
+        status=found.status,
+        steps=found.steps,
+        cost=defined.cost(point),
+        residuals=values,
+        at_bound=jax.tree.map(lambda flag: flag != 0, layout.params(at_bound.astype(point.dtype))),
+        history=found.history,
+        _covariance=covariance,
+        _standard_errors=None if errors is None else layout.params(errors),
+        _flaw=without_derivatives(lambda: _flaw(smooth, jacobian, point)),
+    )
 
 
-def _confined(residuals: Residuals, box: Box | None) -> Residuals:
-    return dataclasses.replace(residuals, fn=confined(residuals.fn, box))
+def _local(residuals: Residuals, jacobian: Jacobian, point: Array) -> Local:
+    values, weighing, unit = residuals.weighed(point)
+
+    def evaluate(end: Array) -> tuple[Array, Array]:
+        values, weighing, _ = residuals.weighed(end, unit)
+        return values, weighing.cost
+
+    linear, none = jacobian.linearized(residuals, point, weighing, unit), jnp.zeros_like(unit)
+    return gauss_newton.local_model(
+        linear, point, values, weighing.cost, unit, evaluate, residuals.epsilon, none
+    )
 
 
-def _solved(
-    residuals: Residuals, start: Array, box: Box | None, max_steps: int, rtol: ArrayLike | None
-) -> FitResult:
-    def loss_fn(values: list[Array], batch: PyTree = None) -> Array:
-        """The cost, with the positive curvature in place of its own."""
-        held = lax.stop_gradient(values)
-        cost, gradient, curvature = residuals.weigh(held, CURVATURE_FLOOR)
-        change = trees.subtract(values, held)
-        return cost + trees.dot(
-            change, trees.add_scaled(gradient, 0.5, trees.multiply(curvature, change))
-        )
+def _covariance(
+    residuals: Residuals, jacobian: Jacobian, point: Array, is_free: Array, is_absolute: bool
+) -> Covariance | None:
+    _, weighing, unit = residuals.weighed(point)
+    unweighted = weighing._replace(weights=jnp.ones_like(weighing.weights))
+    if isinstance(jacobian, InParts):
+        jacobian = dataclasses.replace(jacobian, is_weighted=False)
+    linear = jacobian.linearized(residuals, point, unweighted, unit)
+    if not isinstance(linear.system, Triangle):
+        return None
+    root, blind, rank = covariance_from(linear.system, is_free, residuals.epsilon)
+    # Outliers are not of the known size, so they may add to the errors, but never take from them.
+    spread = spread_of(weighing, linear.rows, rank, 1 / unit if is_absolute else 0.0)
+    if is_absolute and isinstance(residuals.loss, Squares):
+        spread = 1 / unit
+    is_finite = trees.all_finite((linear.system.matrix, weighing.cost))
+    return Covariance(root, jnp.where(is_finite, blind, 0), jnp.where(is_finite, spread, jnp.nan))
 
-    precision = residuals.epsilon**0.5
-    build = functools.partial(hessian_free, residuals.values, loss_fn, reduction="sum")
-    if len(start) <= MAX_FACTORED_PARAMETERS:
-        keywords = {"residuals": residuals}
-        optimizer = build(
-            preconditioner=None,
-            step_rule=DirectSolve(),
-            line_search=Armijo(corrections=0),
-            damping_rule=FixedBatch(),
-        )
-    else:
-        keywords = {"batch": residuals.batch}
-        optimizer = build(stopping_rule=Residual(rtol=precision, max_iterations=_MAX_CG_ITERATIONS))
-    return converge(optimizer, start, box, max_steps, precision if rtol is None else rtol, keywords)
+
+def _flaw(residuals: Residuals, jacobian: Jacobian, point: Array) -> Any:
+    """Return the first row that counts and is not finite, and −1; or the row and column in J."""
+    is_bad = ~jnp.isfinite(residuals.values(point))
+    place = jnp.stack([jnp.where(is_bad.any(), jnp.argmax(is_bad), -1), -1])
+    if isinstance(jacobian, Whole):
+        are_bad = ~jnp.isfinite(columns_of(residuals.values, point)[0])
+        # A tangent of zero times ∞ spoils the other columns of a row, but those have been mended.
+        column, row = jnp.unravel_index(jnp.argmax(are_bad), are_bad.shape)
+        place = jnp.where(are_bad.any() & ~is_bad.any(), jnp.stack([row, column]), place)
+    return place

@@ -1,5 +1,8 @@
-"""Running an optimizer until it has converged."""
+"""Minimizing a function, or the objective of an optimizer, until it has converged."""
 
+import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -8,23 +11,21 @@ import optax
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from curvature import Status
-from curvature.extend import PyTree, compiled, trees, validation
-from optimizers._damping.protocol import keep_in_range
-from optimizers._fit.bounds import Bounds, Box, checked_box
+from curvature.extend import PyTree, Split, compiled, memory_budget, trees, validation, varying_as
+from curvature.preconditioners import ParameterSpace
+from optimizers._curvatures import GaussNewton, Hessian
 from optimizers._fit.implicit import with_derivatives, without_derivatives
-from optimizers._fit.units import Fit, Slope, begin
-from optimizers._objective import as_update
-from optimizers._state import HessianFreeState
-
-_STALLED_STEPS = 2
-# A stall that the undamped model does not confirm is λ's doing, so λ is cut by this factor.
-_DAMPING_CUT = 1e-3
-_NON_FINITE_STEPS = 3
-# A model's outputs are taken to be off by up to four roundings, and the loss squares that.
-_NOISE_MARGIN = 16
-# About what a well-conditioned least-squares fit takes at one CG iteration a step.
-_QUICK_STEPS = 20
+from optimizers._fit.inputs import Layout, as_data, as_start, flat
+from optimizers._fit.loops import Callback, Watch
+from optimizers._fit.recorded import Recorded, full_precision
+from optimizers._fit.smooth import Function, LossOfOutputs
+from optimizers._fit.trust_region import Minimum, converge
+from optimizers._fit.updates import run_updates
+from optimizers._hessian_free import DEFAULT_PARTS
+from optimizers._model import as_update
+from optimizers._objective import Objective
+from optimizers._problems.bounds import Bounds, Box, checked_box
+from optimizers._update import Call, call_within
 
 
 class FitResult(NamedTuple):
@@ -32,33 +33,22 @@ class FitResult(NamedTuple):
 
     Attributes:
         params: The last parameters.
-        state: The optimizer's last state.
-        status: A `curvature.Status`: `CONVERGED`, `MAX_ITERATIONS` if `max_steps` ran out, or
-            `NON_FINITE` if the loss or its derivatives are NaN or ∞ at `params`. That is also the
-            status, with NaN parameters, of a start outside bounds that were traced.
-        steps: The number of updates.
+        state: The optimizer's last state, or None for a function.
+        status: A `curvature.Status`. Only `CONVERGED` is a minimum. A start outside bounds that
+            were traced gives `NON_FINITE`, with NaN parameters.
+        steps: The number of steps.
+        history: The objective after each step, then NaN up to `max_steps`.
     """
 
     params: PyTree
     state: PyTree
     status: Array
     steps: Array
-
-
-class _Carry(NamedTuple):
-    params: PyTree
-    state: PyTree
-    first_loss: Array
-    least_loss: Array
-    steps: Array
-    stalled_steps: Array
-    non_finite_steps: Array
-    is_cornered: Array
-    converged: Array
+    history: Array | None = None
 
 
 def minimize(
-    optimizer: optax.GradientTransformationExtraArgs,
+    optimizer: Callable[..., Array] | optax.GradientTransformationExtraArgs,
     params: PyTree,
     *,
     batch: PyTree = None,
@@ -66,25 +56,17 @@ def minimize(
     bounds: Bounds | None = None,
     max_steps: int = 1000,
     rtol: ArrayLike | None = None,
+    callback: Callback | None = None,
+    progress: bool = False,
 ) -> FitResult:
-    """Run a Hessian-free optimizer on one batch until it has converged, as one compiled loop.
+    """Find a local minimum of a smooth function, or of an optimizer's objective on one batch.
 
-    After two steps that each moved the parameters by less than `rtol` of their norm and lowered the
-    loss by less than `rtol` of itself, or were lost in rounding, a step without damping is tried
-    and thrown away. The fit has converged if that step promises as little, or is short and gains
-    as little. The minimum is a local one.
+    A function gets damped Newton steps on its exact Hessian, which is factored or solved by
+    conjugate gradient, whichever costs less. They leave saddles.
 
-    Each parameter is measured in a unit of its own, taken from its size and its effect on the
-    outputs, so the units of the parameters, the data and the loss do not matter. The state's λ
-    refers to those units. With more than 32 parameters, `init_damping` or a preconditioner that is
-    not exact, only what lies beyond a factor of 1,000 is rescaled. Nothing is rescaled with weight
-    decay, a fixed `init_damping`, half precision or a part of your own.
-
-    If CG runs out of iterations with a preconditioner that is not exact, that step can miss most of
-    the decrease. It must then be of rounding size, or be lost in the loss's rounding after a quick
-    fit that at least halved the loss. A slow or restarted fit can thus end in `MAX_ITERATIONS` at
-    its minimum. Very flat directions can still hide below the rounding, so use float64 or an exact
-    preconditioner for an ill-conditioned fit.
+    A plain `hessian_free` whose matrix can be factored takes the steps of `least_squares`, on its
+    own curvature. With parts, a rate or wrappers of your own, or a larger problem, its updates run
+    until they stall and an undamped solve confirms the minimum.
 
     `params` can be differentiated in either mode, with respect to the batch, the bounds and all
     that the functions close over, by the implicit function theorem with the full Hessian. The
@@ -92,188 +74,170 @@ def minimize(
 
     >>> import jax.numpy as jnp
     >>> import optimizers
-    >>> optimizer = optimizers.hessian_free(lambda x: x**2, lambda square: (square - 2) ** 2)
-    >>> print(f"{optimizers.minimize(optimizer, jnp.array(1.0)).params:.4f}")
+    >>> print(f"{optimizers.minimize(lambda x: x**4 - 4 * x**2, 0.1).params:.4f}")
     1.4142
 
     Args:
-        optimizer: `hessian_free` or `martens_hessian_free`, alone or inside optax's wrappers.
+        optimizer: A function `(params, batch) -> scalar`, or `(params)` without a batch. Or else
+            `hessian_free` or `martens_hessian_free`, alone or inside optax's wrappers.
         params: The starting point.
-        batch: The data, passed to every update.
-        context: Passed to every update.
-        bounds: `(lower, upper)`, each None, a scalar or a prefix tree of `params`. Equal bounds fix
-            a parameter. The model is never evaluated outside them.
+        batch: The data.
+        context: Passed on as the keyword `context`.
+        bounds: As in `least_squares`. The function is never evaluated outside them.
         max_steps: The budget.
-        rtol: The default is the square root of the rounding unit: 1.5e-8 in float64.
+        rtol: As in `least_squares`.
+        callback: `(step, params, objective)`, called on the host after each step. True ends it.
+        progress: Whether to print the objective after each step.
     """
-    start = validation.checked_params(params)
-    box, keywords = checked_box(bounds, params), {"batch": batch, "context": context}
+    params = validation.checked_params(given := as_start(params))
+    box, keywords = checked_box(bounds, given), {"batch": as_data(batch), "context": context}
+    watch = Watch(validation.checked_count("max_steps", max_steps), callback, progress)
+    rtol = trees.epsilon(params) ** 0.5 if rtol is None else rtol
+    validation.check_nonnegative("rtol", rtol)
+    rtol = jnp.asarray(rtol, trees.scalar_dtype(params))
 
-    def fitted() -> FitResult:
-        fit = converge(optimizer, start, box, max_steps, rtol, keywords)
+    def by_trust_region(problem: Callable[[Layout, Array], Any]) -> Minimum:
+        layout, start = Layout.of(params), flat(params)
+        if jax.sharding.get_abstract_mesh().manual_axes:
+            start = varying_as(start, (problem(layout, start), box))
+        return _fit(
+            problem(layout, start),
+            start,
+            box and Box(*map(trees.flatten, box)),
+            rtol,
+            layout,
+            watch,
+        )
 
-        def gradient(point: PyTree) -> PyTree:
-            query = _with_own(fit.state, Slope(_own(fit.state), point))
-            _, answer = optimizer.update(None, query, as_update(point, start), **keywords)
-            return _own(answer).gradient
+    with full_precision():
+        if not hasattr(optimizer, "update"):
+            found = by_trust_region(functools.partial(_as_function, optimizer, keywords))
+            return FitResult(found.point, None, found.status, found.steps, found.history)
+        call = call_within(optimizer, params, **keywords)
+        if call.optimizer.balance is not None:
+            raise ValueError(
+                "With balance, the objective changes at every step, so there is no one minimum to "
+                "converge to. Call update in a loop, or leave balance out."
+            )
+        if optimizer.update != call.optimizer.update or not _is_factored(call, params):
+            return compiled(
+                lambda: _by_updates(optimizer, call, params, box, rtol, watch, keywords)
+            )()
+        found = by_trust_region(functools.partial(_as_problem, call.objective))
+    state = call.optimizer.init(params)
+    loss = jnp.nanmin(found.history).astype(state.info.loss.dtype)
+    state = state._replace(count=found.steps, info=state.info._replace(loss=loss))
+    return FitResult(found.point, state, found.status, found.steps, found.history)
 
-        point = with_derivatives(trees.to_real(fit.params), gradient, box, fit.status)
-        return fit._replace(params=as_update(point, start))
 
-    return compiled(fitted)()
+@functools.partial(jax.jit, static_argnums=(4, 5))
+def _fit(
+    problem: Function | LossOfOutputs,
+    start: Array,
+    box: Box | None,
+    rtol: Array,
+    layout: Layout,
+    watch: Watch,
+) -> Minimum:
+    local = problem.within(box).local
+    found = without_derivatives(lambda: converge(local, start, box, rtol, watch, layout.params))
+    return found._replace(
+        point=layout.params(with_derivatives(found.point, problem.gradient, box, found.status))
+    )
 
 
-def converge(
+def _by_updates(
     optimizer: optax.GradientTransformationExtraArgs,
+    call: Call,
     params: PyTree,
     box: Box | None,
-    max_steps: int,
-    rtol: ArrayLike | None,
+    rtol: Array,
+    watch: Watch,
     keywords: dict[str, Any],
 ) -> FitResult:
-    """The loop of `minimize` and `least_squares`. Its result has no derivatives."""
-    max_steps = validation.checked_count("max_steps", max_steps)
-    epsilon = trees.epsilon(params)
-    tolerance = epsilon**0.5 if rtol is None else rtol
-    validation.check_nonnegative("rtol", tolerance)
+    found, state = without_derivatives(
+        lambda: run_updates(optimizer, call, params, box, rtol, watch, keywords)
+    )
 
-    def moved(params: PyTree, updates: PyTree) -> PyTree:
-        if box is None:
-            return optax.apply_updates(params, updates)
-        return as_update(box.moved(trees.to_real(params), trees.to_real(updates)), params)
+    def gradient(point: PyTree) -> PyTree:
+        objective = dataclasses.replace(call.objective, grads=None)
+        return objective.local_model(as_update(point, params), jax.random.key(0)).gradient
 
-    def advance(carry: _Carry) -> _Carry:
-        # Trials and measurements share the loop with steps, which keeps a second update out of the
-        # compiled code.
-        is_trial, before = carry.stalled_steps >= _STALLED_STEPS, _own(carry.state)
-        damping = before.state.damping
-        least = keep_in_range(jnp.full_like(damping, jnp.finfo(damping.dtype).tiny))
-        given = before.state._replace(damping=jnp.where(is_trial, least, damping))
-        given = _with_own(carry.state, before._replace(state=given))
-        updates, state = optimizer.update(None, given, carry.params, **keywords)
-        fit = _own(state)
-        info, last = fit.state.info, fit.state.last_step
-        little, margin = tolerance * jnp.abs(info.loss), _margin(fit.state, carry, epsilon)
-        is_solved = margin == 1
+    point = with_derivatives(trees.to_real(found.point), gradient, box, found.status)
+    return FitResult(as_update(point, params), state, found.status, found.steps, found.history)
 
-        # Over a step this slight the model must hold, so only noise can keep it from a gain.
-        near = jnp.sqrt(tolerance)
-        is_noise = is_solved & (last.predicted_decrease <= _NOISE_MARGIN * fit.units.noise)
-        gain = jnp.where(carry.steps == 0, 0, carry.least_loss - info.loss)
-        stalls = ((fit.length <= tolerance) | is_noise) & (gain <= little)
-        stalls |= is_solved & (fit.reach <= near) & (gain <= 0)
-        is_non_finite = info.cg_status == Status.NON_FINITE
-        stalled_steps = jnp.where(stalls & ~is_non_finite, carry.stalled_steps + 1, 0)
-        # The fit may have left the scales at which it began.
-        measures = is_non_finite | (stalled_steps >= _STALLED_STEPS)
-        # Where the curvature is singular at a minimum, an undamped step promises much for good. But
-        # the loss is then level, and even a slight step overshoots.
-        is_level = is_solved & (fit.tilt <= near * jnp.abs(info.loss))
-        overshoots = info.accepted & (info.reduction_ratio < 0) & (fit.reach <= near)
-        is_cornered = is_level & (gain <= little) & (overshoots | carry.is_cornered)
-        after_step = carry._replace(
-            params=moved(carry.params, updates),
-            state=_with_own(state, fit._replace(measures=measures, damping_factor=one)),
-            first_loss=jnp.where(carry.steps == 0, info.loss, carry.first_loss),
-            least_loss=jnp.fmin(carry.least_loss, info.loss),
-            steps=carry.steps + 1,
-            stalled_steps=stalled_steps,
-            non_finite_steps=jnp.where(is_non_finite, carry.non_finite_steps + 1, 0),
-            is_cornered=is_cornered,
+
+def _is_factored(call: Call, params: PyTree) -> bool:
+    """Tell whether the optimizer was left to choose its own steps, and they can be exact."""
+    own, options = call.optimizer, call.objective.split_options
+    is_unit_rate = isinstance(own.learning_rate, int | float) and own.learning_rate == 1
+    is_usual = dataclasses.replace(own.parts, curvature=GaussNewton()) == DEFAULT_PARTS
+    is_usual &= is_unit_rate and own.init_damping is None
+    is_whole = options["microbatch_size"] is None and options["axis_name"] is None
+    is_wide = all(x.dtype == trees.widened_dtype(x) for x in jax.tree.leaves(params))
+    if not (
+        is_usual and is_whole and is_wide and own.parts.curvature in (GaussNewton(), Hessian())
+    ):
+        return False
+    plan = own.plan(call.objective, params, same_batch=True)
+    shapes = plan.shapes
+    if own.parts.curvature == Hessian() or shapes.outputs == 1:
+        return True
+    fits = shapes.outputs * shapes.parameters * shapes.itemsize <= memory_budget()
+    return plan.choice.solver == ParameterSpace() and fits
+
+
+def _as_function(
+    fn: Callable[..., Array], keywords: dict[str, Any], layout: Layout, start: Array
+) -> Function:
+    if not callable(fn):
+        raise TypeError(f"optimizer is {fn!r}. Pass a function of the parameters, or hessian_free.")
+    arguments = () if keywords["batch"] is None else (Split(keywords["batch"], None, None).batch,)
+    context = {} if keywords["context"] is None else {"context": keywords["context"]}
+
+    def value(point: Array) -> Array:
+        result = fn(layout.argument(point), *arguments, **context)
+        if not jax.tree_util.all_leaves([result]) or jnp.ndim(result) or trees.is_complex(result):
+            raise ValueError(
+                f"The function returned {jax.tree.map(jax.typeof, result)}, not one real number. "
+                "For residuals, use least_squares."
+            )
+        return jnp.asarray(result, point.dtype)
+
+    recorded = Recorded(value)
+    jax.eval_shape(lambda: recorded(start))
+    return Function(recorded)
+
+
+def _as_problem(objective: Objective, layout: Layout, start: Array) -> Function | LossOfOutputs:
+    problem = objective.problem(layout.params(start))
+    decay = objective.flat_decay(problem.params)
+
+    def forward(point: Array) -> Any:
+        return problem.forward(trees.unflatten(point, problem.params), problem.split.batch)
+
+    def outputs(point: Array) -> Array:
+        # Weight decay is a loss of further outputs, the parameters themselves.
+        return trees.flatten([forward(point)[0], None if decay is None else point]).astype(
+            point.dtype
         )
 
-        is_short = fit.length < last.rate * jnp.maximum(margin * tolerance, epsilon)
-        is_short = jnp.where(is_solved, (fit.reach < last.rate * near) | is_noise, is_short)
-        promises_little = last.predicted_decrease <= margin * little
-        is_final = promises_little | (
-            is_short & (fit.fall <= last.rate * (little + fit.units.noise))
-        )
-        # Two evaluations of the loss at one point may be compiled to round differently, and the
-        # line search may then refuse every step.
-        is_refusal_idle = is_solved & ~is_non_finite & (promises_little | is_noise)
-        converged = jnp.where(info.accepted, is_final, is_refusal_idle)
-        converged |= carry.is_cornered & is_level & (fit.fall <= little + fit.units.noise)
-        after_trial = carry._replace(
-            params=trees.select(converged, _settled(carry.params, fit, near), carry.params),
-            state=_with_own(carry.state, before._replace(damping_factor=_DAMPING_CUT * one)),
-            stalled_steps=jnp.int32(0),
-            converged=converged,
-        )
-        measured = before._replace(units=fit.units, measures=jnp.array(False))
-        after_measuring = carry._replace(state=_with_own(carry.state, measured))
-        after_update = trees.select(is_trial, after_trial, after_step)
-        return trees.select(fit.measures, after_measuring, after_update)
+    def loss(values: Array, point: Array) -> Array:
+        # Only outputs that are integers are taken from the point.
+        like, rebuild = forward(lax.stop_gradient(point))
+        given = rebuild(trees.unflatten(values[: trees.size(like)], like))
+        total, weight = problem.loss(given, given, problem.split.whole())
+        penalty = 0 if decay is None else jnp.sum(decay * values[trees.size(like) :] ** 2) / 2
+        return (total / lax.stop_gradient(weight) + penalty).astype(point.dtype)
 
-    def goes_on(carry: _Carry) -> Array:
-        is_open = ~carry.converged & (carry.non_finite_steps < _NON_FINITE_STEPS)
-        return is_open & (carry.steps < max_steps)
-
-    def run() -> FitResult:
-        is_valid = jnp.array(True) if box is None else box.contains(trees.to_real(params))
-        failures = jnp.int32(jnp.where(is_valid, 0, _NON_FINITE_STEPS))
-        zero, no, own = jnp.int32(0), jnp.array(False), _with_own(state, begin(first, box))
-        start = _Carry(params, own, 0 * one, jnp.inf * one, zero, zero, failures, no, no)
-        end = lax.while_loop(goes_on, advance, start)
-        status = jnp.where(end.converged, Status.CONVERGED, Status.MAX_ITERATIONS)
-        status = jnp.where(end.non_finite_steps > 0, Status.NON_FINITE, status)
-        return FitResult(
-            params=jax.tree.map(lambda x: jnp.where(is_valid, x, jnp.nan), end.params),
-            state=_with_own(end.state, _with_past(_own(end.state).state, past)),
-            status=status.astype(jnp.int32),
-            steps=end.steps,
-        )
-
-    state = optimizer.init(params)
-    # A fit has no earlier batches, so their matrix is kept out of the loop.
-    first, past = _with_past(_own(state), None), _own(state).last_step.past
-    one = jnp.ones_like(first.damping)
-    return without_derivatives(run)
-
-
-def _with_past(state: HessianFreeState, past: PyTree) -> HessianFreeState:
-    return state._replace(last_step=state.last_step._replace(past=past))
-
-
-def _settled(params: PyTree, trial: Fit, near: Array) -> PyTree:
-    """Put on its bound what a trial puts there from nearby. Shortened steps never get there."""
-    if trial.box is None:
-        return params
-    point, step = trees.to_real(params), trial.state.last_step.memory
-    target = trial.box.moved(point, step)
-
-    def settled(x: Array, target: Array, is_on_bound: Array, peak: Array) -> Array:
-        return jnp.where(is_on_bound & (abs(target - x) <= near * peak), target, x)
-
-    point = jax.tree.map(settled, point, target, trial.box.touches(target), trial.peaks)
-    return as_update(point, params)
-
-
-def _margin(after_trial: HessianFreeState, fit: _Carry, epsilon: float) -> Array:
-    """Return the part of the tolerance that a trial may use.
-
-    A solve that was cut short may find as little as 1/κ of what is left, and κ can be as large as
-    1/ε. But a loss that is small beside the outputs drowns in their rounding long before that, so
-    trials miss their promise. The only sign of a small κ is then that the fit was quick, and that
-    it came from afar: one that starts in a crawl stalls at once.
-    """
-    trial = after_trial.info
-    is_rough = (trial.cg_status == Status.MAX_ITERATIONS) & ~after_trial.last_step.was_exact
-    came_far = fit.first_loss - trial.loss > jnp.abs(trial.loss)
-    quickness = jnp.where(came_far, _QUICK_STEPS / fit.steps.astype(trial.loss.dtype), 0)
-    if_drowned = jnp.clip(quickness**4, epsilon, 0.1)
-    return jnp.where(is_rough, jnp.where(trial.reduction_ratio < 1 / 4, if_drowned, epsilon), 1)
-
-
-def _is_ours(node: Any) -> bool:
-    return isinstance(node, HessianFreeState | Fit | Slope)
-
-
-def _with_own(state: PyTree, own: HessianFreeState | Fit | Slope) -> PyTree:
-    return jax.tree.map(lambda node: own if _is_ours(node) else node, state, is_leaf=_is_ours)
-
-
-def _own(state: PyTree) -> Any:
-    found = [node for node in jax.tree.leaves(state, is_leaf=_is_ours) if _is_ours(node)]
-    if len(found) != 1:
-        raise TypeError("optimizer must hold exactly one hessian_free or martens_hessian_free.")
-    return found[0]
+    # The Gauss-Newton matrix of one output has a rank of one at most.
+    if (
+        objective.curvature == Hessian()
+        or trees.size(jax.eval_shape(lambda: forward(start)[0])) == 1
+    ):
+        whole = Recorded(lambda point: loss(outputs(point), point))
+        jax.eval_shape(lambda: whole(start))
+        return Function(whole)
+    found = LossOfOutputs(Recorded(outputs), Recorded(loss))
+    jax.eval_shape(lambda: found.loss(found.outputs(start), start))
+    return found

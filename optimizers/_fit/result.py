@@ -1,16 +1,30 @@
 """What `least_squares` returns, and how it prints."""
 
 import dataclasses
+from collections.abc import Callable
 
 import jax
 import numpy as np
 from jax import Array
 
 from curvature import Status
-from curvature.extend import PyTree, validation
+from curvature.extend import PyTree, trees, validation
+from optimizers._fit.columns import columns_of
+from optimizers._fit.covariance import Covariance
+from optimizers._fit.inputs import Layout, flat
+from optimizers._fit.jacobians import MAX_FACTORED_PARAMETERS
+from optimizers._fit.recorded import full_precision
 
-MAX_FACTORED_PARAMETERS = 2048
 _MAX_PRINTED = 40
+# The covariance of more outputs would take over 2 GiB.
+_MAX_OUTPUTS = 16_384
+_ADVICE = {
+    Status.MAX_ITERATIONS: "Raise max_steps, or start nearer.",
+    Status.STALLED: "No step gains, but this is no clear minimum: the model is saturated here, or "
+    "has a kink or a wrong derivative. Start elsewhere.",
+    Status.PRECISION_LIMIT: "Rounding hides the minimum. Centre and scale the inputs, or use "
+    'float64 if you do not yet: jax.config.update("jax_enable_x64", True).',
+}
 
 
 @jax.tree_util.register_dataclass
@@ -20,12 +34,12 @@ class LeastSquaresResult:
 
     Attributes:
         params: The last parameters.
-        status: A `curvature.Status`: `CONVERGED`, `MAX_ITERATIONS` if `max_steps` ran out, or
-            `NON_FINITE` if the residuals or their derivatives are NaN or ∞ at `params`.
+        status: A `curvature.Status`. Only `CONVERGED` is a minimum.
         steps: The number of steps.
         cost: Half the sum of the loss of the squared residuals.
         residuals: What `residual_fn` returns at `params`.
         at_bound: Like `params`: whether each entry lies on one of its bounds.
+        history: The cost after each step, then NaN up to `max_steps`.
     """
 
     params: PyTree
@@ -34,8 +48,11 @@ class LeastSquaresResult:
     cost: Array
     residuals: PyTree
     at_bound: PyTree
-    _covariance: Array | None
+    history: Array
+    _covariance: Covariance | None
     _standard_errors: PyTree
+    # The row of the first NaN or ∞ that counts, and its column in J or −1.
+    _flaw: Array
 
     @property
     def covariance(self) -> Array:
@@ -44,7 +61,35 @@ class LeastSquaresResult:
         It is ∞ in the rows and columns of parameters that the data do not determine. Parameters on
         a bound count as constants, so theirs are zero.
         """
-        return _if_computed(self._covariance)
+        return self._for_each_fit(lambda fit: _if_computed(fit._covariance).matrix())
+
+    def covariance_of(self, fn: Callable[[PyTree], PyTree]) -> Array:
+        """Return ∇fn·C·∇fnᵀ, the covariance of the flattened `fn(params)` to first order.
+
+        It is finite for what the data determine, such as a product of two redundant parameters.
+        More than 16,384 entries of `fn` are refused.
+        """
+
+        def of_one(fit: LeastSquaresResult) -> Array:
+            layout, point = Layout.of(fit.params), flat(fit.params)
+
+            def outputs(point: Array) -> Array:
+                return flat(fn(layout.argument(point))).astype(point.dtype)
+
+            if (size := trees.size(jax.eval_shape(outputs, point))) > _MAX_OUTPUTS:
+                raise ValueError(
+                    f"fn returned {size:,} entries, and their covariance is limited to "
+                    f"{_MAX_OUTPUTS:,}. Ask for some of them at a time."
+                )
+            with full_precision():
+                return _if_computed(fit._covariance).matrix(columns_of(outputs, point)[0].T)
+
+        return self._for_each_fit(of_one)
+
+    def _for_each_fit(self, fn: Callable[["LeastSquaresResult"], Array]) -> Array:
+        for _ in range(np.ndim(self.status)):
+            fn = jax.vmap(fn)
+        return fn(self)
 
     @property
     def standard_errors(self) -> PyTree:
@@ -64,17 +109,21 @@ class LeastSquaresResult:
             return f"{np.size(self.status):,} fits: {summary}"
         status = Status(int(self.status))
         lines = [f"{status.name} after {self.steps} steps, with a cost of {float(self.cost):.6g}"]
-        if status == Status.NON_FINITE:
-            lines.append(self._cause_of_nan())
-        return "\n".join([*lines, *self._table()])
+        advice = self._cause_of_nan() if status == Status.NON_FINITE else _ADVICE.get(status)
+        return "\n".join(filter(None, [*lines, advice, *self._table()]))
 
     def _cause_of_nan(self) -> str:
         if self.steps == 0:
             return "A parameter starts outside its bounds, or a lower bound is above its upper one."
-        for path, leaf in jax.tree.leaves_with_path(self.residuals):
-            if len(places := np.argwhere(~np.isfinite(np.atleast_1d(leaf)))):
-                name = _name("residuals", path, places[0][: np.ndim(leaf)].tolist())
-                return f"{name} is NaN or ∞. Check the data there, and the start."
+        row, column = map(int, self._flaw)
+        if row >= 0 and column < 0:
+            name = _entry("residuals", self.residuals, row)
+            return f"{name} is NaN or ∞. Check the data and the start, or leave it out with where=."
+        if row >= 0:
+            names = _entry("residuals", self.residuals, row), _entry("params", self.params, column)
+            return "The derivative of {} by {} is NaN or ∞. Start elsewhere, or set bounds.".format(
+                *names
+            )
         return "The residuals are finite, but their cost or their derivatives are NaN or ∞."
 
     def _table(self) -> list[str]:
@@ -102,6 +151,16 @@ def _if_computed(errors: PyTree) -> PyTree:
             "parameters. For more, take products from curvature.inverse of curvature.gauss_newton."
         )
     return errors
+
+
+def _entry(root: str, tree: PyTree, place: int) -> str:
+    """Name an entry by its place in the flat, real vector."""
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        parts = 1 + trees.is_complex(leaf)
+        if place < parts * leaf.size:
+            return _name(root, path, [int(n) for n in np.unravel_index(place // parts, leaf.shape)])
+        place -= parts * leaf.size
+    return root
 
 
 def _name(root: str, path: jax.tree_util.KeyPath, index: list[int]) -> str:

@@ -17,7 +17,7 @@ from curvature.extend import (
     expansion_of,
     trees,
 )
-from optimizers._model import LocalModel, masked
+from optimizers._model import LocalModel
 from optimizers._search.anderson import Secants, extrapolate, no_secants
 from optimizers._steps.protocol import Proposal
 
@@ -87,8 +87,6 @@ def find_bend(
             lack = bend_increment(
                 inverse, model.operator, change, *(trees.unflatten(x, step) for x in parts)
             )
-            if proposal._is_free is not None:
-                lack = masked(proposal._is_free, lack)
             # The earlier batches in M would miss as this one does.
             lack = model._batches * trees.flatten(lack)
             is_rough = (last.solves + 1 < _MAX_SOLVES) & (trees.norm(lack) > _ROUGH * limit)

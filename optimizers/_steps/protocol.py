@@ -35,8 +35,6 @@ class Proposal:
     _damping_share: Array | None = None
     # Whether λ shaped the step. If not, the step says nothing about λ.
     _is_damped: Array | bool = True
-    # With bounds, the entries that the step does not leave on one.
-    _is_free: PyTree = None
 
 
 class StepRule(Protocol):

@@ -8,7 +8,7 @@ import scipy.optimize
 
 import optimizers
 from curvature import Status
-from optimizers._fit import residuals as residuals_module
+from optimizers._fit import jacobians
 from tests.decay_fit import NOISY, START, TIGHT, TIMES, decay
 from tests.oracles import assert_close, normal
 
@@ -18,17 +18,17 @@ pytestmark = pytest.mark.usefixtures("float64")
 @pytest.mark.slow
 @pytest.mark.parametrize("route", ["parts", "coupled", "closure", "products"])
 def test_a_large_jacobian_gives_the_same_fit_by_every_route(route, monkeypatch):
-    monkeypatch.setattr(residuals_module, "_SPLIT_ENTRIES", 1)
-    monkeypatch.setattr(residuals_module, "_PART_ENTRIES", 1)
+    monkeypatch.setattr(jacobians, "_FEW_BLOCKS", 1)
+    monkeypatch.setattr(jacobians, "block_rows", lambda columns: 8)
     if route == "products":
-        monkeypatch.setattr(residuals_module, "_MAX_ENTRIES", 1)
+        monkeypatch.setattr(jacobians, "memory_budget", lambda: 0)
 
     def residuals(p, batch, xp=jnp):
         values = decay(p, batch[0], xp) - batch[1]
         return values if route == "parts" else xp.cumsum(values)
 
     batch = TIMES, NOISY
-    if route == "closure":
+    if route in ("closure", "products"):
         found = optimizers.least_squares(lambda p: residuals(p, batch), START)
     else:
         found = optimizers.least_squares(residuals, START, batch=batch)

@@ -100,9 +100,20 @@ def test_a_robust_fit_is_scipys(kind, name):
         assert found.status == Status.CONVERGED
         assert_close(found.params, expected.x, 1e-6)
         assert_close(found.cost, expected.cost)
-        # This is what curve_fit returns.
-        covariance = np.linalg.inv(expected.jac.T @ expected.jac) * 2 * expected.cost / 27
-        assert_close(found.covariance, covariance, 1e-4)
+
+
+@pytest.mark.parametrize(
+    "loss", [optimizers.Huber(0.1), slow(optimizers.SoftL1(0.1)), slow(optimizers.Cauchy(0.15))]
+)
+def test_the_errors_of_a_robust_fit_are_the_scatter_of_many(loss):
+    noise = 0.05 * normal(0, 2000, 30) * np.where(normal(1, 2000, 30) > 1.3, 20, 1)
+
+    def errors(y):
+        found = optimizers.least_squares(lambda p: p[0] * TIMES + p[1] - y, [0, 0], loss=loss)
+        return found.params, found.standard_errors
+
+    params, errors = map(np.array, jax.jit(jax.vmap(errors))(noise))
+    np.testing.assert_allclose(np.mean(abs(params) < errors, axis=1), 0.68, atol=0.04)
 
 
 def test_only_the_product_of_two_factors_is_determined():
@@ -190,7 +201,7 @@ def test_a_wrong_derivative_is_not_convergence():
         values = decay(p, TIMES, jnp) - NOISY
         return 2 * jax.lax.stop_gradient(values) - values
 
-    assert optimizers.least_squares(residuals, START, max_steps=200).status == Status.MAX_ITERATIONS
+    assert optimizers.least_squares(residuals, START, max_steps=200).status == Status.STALLED
 
 
 @pytest.mark.slow

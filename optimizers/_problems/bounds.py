@@ -1,18 +1,18 @@
 """Lower and upper bounds on the parameters of a fit."""
 
-import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.optimize
 from jax import Array, lax
 
 from curvature.extend import PyTree, trees, validation
-from optimizers._objective import as_update
+from optimizers._model import after_change, as_update
 
-Bounds = tuple[PyTree, PyTree]
+Bounds: TypeAlias = tuple[PyTree, PyTree] | scipy.optimize.Bounds
 
 # A step from afar goes at most this part of the way to a bound. A long step that lands an amplitude
 # on zero would hide the parameters that it multiplies.
@@ -42,20 +42,22 @@ class Box(NamedTuple):
 
         return jax.tree.map(holds, point, gradient, *self)
 
-    def room(self, point: PyTree, peaks: PyTree) -> "Box":
+    def room(self, point: PyTree, start: PyTree) -> "Box":
         """Return the bounds on the next step."""
 
-        def room(bound: Array, x: Array, peak: Array) -> Array:
-            is_near = abs(bound - x) <= _NEAR * jnp.maximum(jnp.maximum(peak, abs(x)), abs(bound))
+        def room(bound: Array, x: Array, first: Array) -> Array:
+            is_near = abs(bound - x) <= _NEAR * jnp.maximum(
+                jnp.maximum(abs(first), abs(x)), abs(bound)
+            )
             return jnp.where(is_near, 1, _APPROACH) * (bound - x)
 
-        return Box(*(jax.tree.map(room, side, point, peaks) for side in self))
+        return Box(*(jax.tree.map(room, side, point, start) for side in self))
 
     def moved(self, point: PyTree, step: PyTree) -> PyTree:
         """Add a step. One that was meant to end on a bound does so, whatever the rounding."""
 
         def moved(x: Array, step: Array, low: Array, high: Array) -> Array:
-            return jnp.select([step <= low - x, step >= high - x], [low, high], x + step)
+            return jnp.where(step <= low - x, low, jnp.where(step >= high - x, high, x + step))
 
         return jax.tree.map(moved, point, step, *self)
 
@@ -70,10 +72,10 @@ def confined(fn: Callable, box: Box | None) -> Callable:
 
     def inside(x: Array, low: Array, high: Array) -> Array:
         value, low, high = lax.stop_gradient((x, low, high))
-        # Derivatives may divide by the square of the gap beside zero, so that must stay in range.
+        # Beside zero, the second derivative of a square root must stay in range.
         info = jnp.finfo(x.dtype)
-        gap = jnp.where(value == 0, min(float(info.tiny) ** 0.4, 2.0**-60), info.eps * abs(value))
-        moved = jnp.select([value <= low, value >= high], [low + gap, high - gap], value)
+        gap = jnp.where(value == 0, min(float(info.tiny) ** 0.4, 2.0**-80), info.eps * abs(value))
+        moved = jnp.where(value <= low, low + gap, jnp.where(value >= high, high - gap, value))
         return jnp.clip(moved, low, high) + (x - value)
 
     return composed(fn, inside, *box)
@@ -81,23 +83,22 @@ def confined(fn: Callable, box: Box | None) -> Callable:
 
 def frozen(fn: Callable, is_held: PyTree) -> Callable:
     """Return a function of the parameters that has no derivative in the held ones."""
-    if is_held is None:
-        return fn
     return composed(fn, lambda x, held: jnp.where(held, lax.stop_gradient(x), x), is_held)
 
 
 def composed(fn: Callable, change: Callable[..., Array], *others: PyTree) -> Callable:
-    def converted(params: PyTree, *args: Any, **kwargs: Any) -> PyTree:
-        point = jax.tree.map(change, trees.to_real(params), *others)
-        return fn(as_update(point, params), *args, **kwargs)
+    def changed(params: PyTree) -> PyTree:
+        return as_update(jax.tree.map(change, trees.to_real(params), *others), params)
 
-    return functools.update_wrapper(converted, fn, assigned=(), updated=())
+    return after_change(fn, changed)
 
 
 def checked_box(bounds: Bounds | None, params: PyTree) -> Box | None:
     """Return the bounds in working form. Values that are traced cannot be checked here."""
     if bounds is None:
         return None
+    if isinstance(bounds, scipy.optimize.Bounds):
+        bounds = tuple(side.item() if side.size == 1 else side for side in (bounds.lb, bounds.ub))
     try:
         lower, upper = bounds
     except (TypeError, ValueError) as error:

@@ -1,0 +1,82 @@
+"""Ways off a plateau or a saddle, where the gradient vanishes and yet there is no minimum."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from curvature.extend import trees, varying_as
+from optimizers._fit.local import Exits, Local
+from optimizers._fit.loops import loop
+from optimizers._problems.bounds import Box
+
+# The rungs of a ladder are powers of 4, from 1e-14 to 1e14, to cover a start in the wrong unit.
+_RUNGS = 48
+# Each costs a ladder of evaluations, and a large model may have thousands of unused parameters.
+_MAX_PARAMETERS = 16
+
+
+class WayOut(NamedTuple):
+    gains: Array
+    is_plateau: Array
+    point: Array
+    cost: Array
+
+
+def search_exits(
+    local: Local, point: Array, is_held: Array, box: Box | None, is_wanted: Array
+) -> WayOut:
+    """Return the best exit. A plateau has one that leaves the cost alone, and one that does not."""
+    exits = local.exits(~is_held, is_wanted)
+
+    def visit(last: tuple[Array, ...]) -> tuple[Array, ...]:
+        index, best, best_cost, is_flat, is_felt = last
+        end = exits.point(index) if box is None else jnp.clip(exits.point(index), *box)
+        cost, _ = local.arrive(end)
+        best, best_cost = trees.select(cost < best_cost, (end, cost), (best, best_cost))
+        is_same = abs(cost - local.cost) <= margin
+        return index + 1, best, best_cost, is_flat | is_same, is_felt | ~is_same
+
+    margin, no = (
+        trees.epsilon(point) ** 0.5 * abs(local.cost) + 4 * (local.rounding + local.noise),
+        jnp.array(False),
+    )
+    start: tuple[Array, ...] = jnp.int32(0), point, local.cost, no, no
+    _, best, cost, is_flat, is_felt = loop(
+        lambda last: is_wanted & (last[0] < exits.total), visit, start, like=point
+    )
+    return WayOut(cost < local.cost - margin, exits.is_saturated & is_flat & is_felt, best, cost)
+
+
+def by_scaling(point: Array, effects: Array, lengths: Array, is_faint: Array) -> Exits:
+    """Scale, all at once and then one at a time, the parameters that have next to no effect."""
+    base = jnp.where(point == 0, 1, point)
+    places = jnp.cumsum(is_faint.astype(jnp.int32))
+
+    def exit_at(index: Array) -> Array:
+        rung = (index % _RUNGS - _RUNGS // 2).astype(point.dtype)
+        factor = 4 ** (rung + (rung >= 0).astype(point.dtype))
+        return jnp.where(
+            is_faint & ((index < _RUNGS) | (places == index // _RUNGS)), factor * base, point
+        )
+
+    # A derivative that dies away exponentially changes far sooner than its parameter doubles.
+    is_saturated = is_faint & jnp.where(effects == 0, lengths > 0, lengths < abs(point) / 4)
+    count = _RUNGS * jnp.where(
+        places[-1] > 1, jnp.minimum(places[-1], _MAX_PARAMETERS) + 1, places[-1]
+    )
+    return Exits(count, exit_at, is_saturated.any())
+
+
+def along(point: Array, lowest: Callable[[], Array], is_wanted: Array) -> Exits:
+    """Go either way along the direction of least curvature."""
+    direction = lax.cond(
+        is_wanted, lambda: varying_as(lowest(), point), lambda: jnp.zeros_like(point)
+    )
+
+    def exit_at(index: Array) -> Array:
+        sign, rung = (1 - 2 * (index % 2)).astype(point.dtype), (index // 2).astype(point.dtype)
+        return point + sign * 4 ** (rung - _RUNGS // 4) * direction
+
+    return Exits(jnp.int32(_RUNGS * (direction != 0).any()), exit_at, jnp.array(False))

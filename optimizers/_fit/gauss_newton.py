@@ -1,0 +1,104 @@
+"""The model of a loss of some outputs, with JᵀHJ for its curvature."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from curvature.extend import LinearMap, System, Triangle, trees
+from optimizers._fit import exits
+from optimizers._fit.local import Local
+
+# A pivot of the balanced triangle is null within this many rounding units, and weak below this
+# many roots of one.
+NULL, WEAK = 8, 10
+# Parameters whose effects are this many times that of their sum lose their digits to each other.
+_CANCELLING = 100
+_SMALL_PART = 1e-4
+_DOUBLE = 2.0**-52
+
+
+class Linear(NamedTuple):
+    """What some kind of Jacobian J gives, with the loss's gradient u and curvature H.
+
+    Attributes:
+        system: JᵀHJ.
+        gradient: Jᵀu.
+        pulls: |J|ᵀ|u|, the gradient without cancellation, or zeros if it is not known.
+        bends: The same for each parameter's own second derivative.
+        missed: (change of the outputs, s) ↦ JᵀH(change − Js), or None to take straight steps.
+        rows: How many outputs are not exactly zero with all their derivatives.
+    """
+
+    system: System
+    gradient: Array
+    pulls: Array
+    bends: Array
+    missed: Callable[[Array, Array], Array] | None
+    rows: Array
+
+
+def local_model(
+    linear: Linear,
+    point: Array,
+    outputs: Array,
+    cost: Array,
+    unit: Array,
+    evaluate: Callable[[Array], tuple[Array, Array]],
+    epsilon: float,
+    rounding: Array,
+) -> Local:
+    """`evaluate` gives the outputs and the cost at a point. `rounding` is that of the outputs."""
+    columns, size = linear.system.columns, jnp.sqrt(2 * abs(cost))
+    lengths = jnp.where(linear.bends > 0, linear.pulls / linear.bends, jnp.inf)
+    # Where the loss is saturated H vanishes, and only the slope tells how much a parameter matters.
+    effects = jnp.maximum(columns, jnp.where(size > 0, linear.pulls / size, 0))
+    # Marquardt's scales alone would let a parameter that hardly matters yet run off.
+    scales = jnp.maximum(effects, jnp.sqrt(linear.bends))
+    blur = epsilon * jnp.linalg.norm(columns * point)
+    noise = blur**2 / 2
+
+    def arrive(end: Array) -> tuple[Array, LinearMap | None]:
+        moved, cost = evaluate(end)
+        missed = linear.missed
+        return cost, missed and (lambda step: missed(moved - outputs, step))
+
+    # As with the centre of a narrow peak far from zero, the nearest number may be a poor fit.
+    is_sharp = _CANCELLING * lengths < abs(point)
+    is_coarse = jnp.sum(jnp.where(is_sharp, epsilon * columns * point, 0) ** 2) > _SMALL_PART * abs(
+        cost
+    )
+    is_coarse &= (cost != 0) & (epsilon > _DOUBLE)
+    is_faint = (effects == 0) | (effects * lengths <= epsilon**0.5 * size)
+    return Local(
+        unit=unit,
+        cost=cost,
+        gradient=linear.gradient,
+        system=linear.system,
+        scales=scales,
+        lengths=lengths,
+        # The errors of the outputs are independent, so their effects on the cost mostly cancel.
+        rounding=8 * epsilon * abs(cost) + rounding + 2 * size * blur / len(outputs) ** 0.5,
+        noise=noise,
+        doubt=jnp.zeros_like(noise),
+        is_resolved=_is_resolved(linear.system, point, cost, noise, epsilon) & ~is_coarse,
+        arrive=arrive,
+        exits=lambda is_free, _: exits.by_scaling(
+            point, effects, lengths, is_faint & is_free & (abs(cost) > 4 * noise)
+        ),
+    )
+
+
+def _is_resolved(system: System, point: Array, cost: Array, noise: Array, epsilon: float) -> Array:
+    """Tell an ill-conditioned J, whose pivots fall by degrees, from one with redundant columns."""
+    if not isinstance(system, Triangle):
+        return jnp.array(True)
+    pivots = jnp.where(system.columns > 0, abs(jnp.diag(system.matrix)) / system.columns, 1)
+    is_null = pivots <= NULL * epsilon
+    is_graded = jnp.any(~is_null & (pivots < WEAK * epsilon**0.5))
+    together = epsilon * jnp.linalg.norm(trees.contract(system.matrix, point))
+    is_drowned = (noise > _SMALL_PART * abs(cost)) & (noise > (_CANCELLING * together) ** 2)
+    # In float32, a model far from its solution often has columns that merely round to the same.
+    may_hide = is_null.any() & (is_graded | (epsilon > _DOUBLE)) & (abs(cost) > 16 * noise)
+    return ~((is_graded & is_drowned) | may_hide)

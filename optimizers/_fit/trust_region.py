@@ -1,0 +1,113 @@
+"""Levenberg-Marquardt's method on one flat vector: the steps of a fit, and its verdict."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from curvature import Status
+from curvature.extend import PyTree, trees
+from optimizers._fit.exits import search_exits
+from optimizers._fit.local import Local
+from optimizers._fit.loops import Watch
+from optimizers._fit.tries import Outcome, Step, try_steps
+from optimizers._problems.bounds import Box
+
+RUNNING = -1
+# docs/fitting.md says what each of these buys.
+_FIRST_DAMPING = 1e-4
+_FASTEST_FALL = 0.01
+# Steps go on until the next would promise the square of rtol over this, or they stop shrinking.
+_MARGIN, _SLOWEST_RATE = 16, 0.8
+# A stall is a minimum only if no parameter alone promises this part of the cost.
+_LEVEL = 1e-6
+# A stall proves little where the cost has fewer than nine digits, and the model promises this part.
+_COARSE, _HIDDEN = 1e-9, 1e-3
+
+
+class Minimum(NamedTuple):
+    point: Array
+    status: Array
+    steps: Array
+    history: Array
+    damping: Array
+
+
+class _Carry(NamedTuple):
+    point: Array
+    damping: Array
+    # Of the last step, as a part of the cost.
+    promise: Array
+    status: Array
+
+
+def converge(
+    expand: Callable[[Array], Local],
+    start: Array,
+    box: Box | None,
+    rtol: Array,
+    watch: Watch,
+    as_params: Callable[[Array], PyTree],
+) -> Minimum:
+    """Step until no step gains. `expand` gives the model about a point."""
+
+    def advance(last: _Carry) -> tuple[_Carry, PyTree, Array]:
+        local, point = expand(last.point), last.point
+        is_held = jnp.zeros_like(point, bool) if box is None else box.holds(point, local.gradient)
+        is_finite = jnp.isfinite(local.cost) & jnp.all(is_held | jnp.isfinite(local.gradient))
+        is_open = is_finite & (last.status == RUNNING)
+        enough = rtol**2 * abs(local.cost) + local.noise
+        room = box and box.room(point, start)
+        step = try_steps(local, point, last.damping, is_held, box, room, enough, is_open)
+
+        # Below the rounding of the cost the gradient still shows the way, while its promise falls.
+        promise = step.promise / abs(local.cost)
+        rate = promise / last.promise
+        is_done = (promise * jnp.minimum(rate, 1) <= (rtol / _MARGIN) ** 2) | ~(
+            rate < _SLOWEST_RATE
+        )
+        has_ended = (step.outcome == Outcome.STALLED) | ((step.outcome == Outcome.FAINT) & is_done)
+        way_out = search_exits(local, point, is_held, box, has_ended & is_open)
+        verdict = jnp.where(
+            way_out.is_plateau, Status.STALLED, _verdict(local, step, is_held, enough)
+        )
+        status = jnp.where(has_ended & ~way_out.gains, verdict, RUNNING)
+        status = jnp.where(is_finite, status, Status.NON_FINITE).astype(jnp.int32)
+
+        factor = jnp.clip(1 - (2 * step.ratio - 1) ** 3, jnp.clip(step.reach, _FASTEST_FALL, 1), 2)
+        point, cost, damping = trees.select(
+            way_out.gains,
+            (way_out.point, way_out.cost, first.damping),
+            (step.point, step.cost, step.damping * factor),
+        )
+        return (
+            _Carry(point, damping, promise, status),
+            as_params(point),
+            cost * local.unit * local.unit,
+        )
+
+    is_valid = jnp.array(True) if box is None else box.contains(start)
+    status = jnp.where(is_valid, RUNNING, Status.NON_FINITE).astype(jnp.int32)
+    one = jnp.ones((), start.dtype)
+    first = _Carry(jnp.where(is_valid, start, jnp.nan), _FIRST_DAMPING * one, one, status)
+    end, steps, history, is_stopped = watch.run(
+        lambda carry: carry.status == RUNNING, advance, first, like=start
+    )
+    unfinished = jnp.where(is_stopped, Status.STOPPED, Status.MAX_ITERATIONS).astype(jnp.int32)
+    status = jnp.where(end.status == RUNNING, unfinished, end.status)
+    return Minimum(end.point, status, steps, history, end.damping)
+
+
+def _verdict(local: Local, step: Step, is_held: Array, enough: Array) -> Array:
+    """Judge a point from which no step gains."""
+    slack = 100 * (local.rounding + enough)
+    slopes = jnp.where(is_held | (local.scales == 0), 0, local.gradient / local.scales)
+    is_level = jnp.max(slopes**2) <= _LEVEL * abs(local.cost) + slack + 100 * local.doubt
+    is_hidden = local.rounding > _COARSE * abs(local.cost)
+    is_hidden &= step.best_promise > _HIDDEN * abs(local.cost) + slack
+    is_stalled = step.outcome == Outcome.STALLED
+    status = jnp.where(
+        ~local.is_resolved | (is_stalled & is_hidden), Status.PRECISION_LIMIT, Status.CONVERGED
+    )
+    return jnp.where(is_stalled & ~is_level, Status.STALLED, status)
