@@ -49,7 +49,8 @@ from curvature._operators.operator import Operator
 from curvature._operators.root import RootOperator
 from curvature.preconditioners import Sketch
 from curvature.preconditioners._automatic import Batches, Choice, choice_of
-from curvature.preconditioners._exact import FactoredInverse, with_dense_products
+from curvature.preconditioners._exact import FactoredInverse, held_jacobian, reading
+from curvature.preconditioners._factoring import signs
 from curvature.preconditioners._from_outputs import (
     bend_increment,
     can_bend,
@@ -95,17 +96,20 @@ __all__ = [
     "gradient_of_total",
     "gradient_operations",
     "has_examples",
+    "held_jacobian",
     "images_of_basis",
     "is_flat",
     "linearize",
     "linearize_gradient",
     "marked_varying",
     "memory_budget",
+    "reading",
     "replayed",
     "root_mean_squares",
     "shapes_of",
     "sharding",
     "shifted_by_leaf",
+    "signs",
     "sketch_rows",
     "solve_gradient",
     "trees",
@@ -115,7 +119,6 @@ __all__ = [
     "varying_as",
     "varying_axes",
     "with_arrays_exposed",
-    "with_dense_products",
     "with_fast_convolutions",
     "without_aux",
 ]

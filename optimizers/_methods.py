@@ -6,9 +6,9 @@ from typing import Protocol
 import jax.numpy as jnp
 from jax import Array, lax
 
-from curvature import Operator, Residual, StoppingRule
-from curvature.extend import PyTree, trees, with_dense_products
-from curvature.preconditioners import Automatic, Preconditioner
+from curvature import Residual, StoppingRule
+from curvature.extend import PyTree, trees
+from curvature.preconditioners import Preconditioner
 from optimizers._damping.first import FirstDamping
 from optimizers._descent.update import descend
 from optimizers._model import LocalModel
@@ -40,7 +40,6 @@ class Solve:
         self, model: LocalModel, state: HessianFreeState, regime: Regime, key: Array
     ) -> tuple[LocalModel, Proposal, HessianFreeState]:
         preconditioner, budget = self.preconditioner, _UNPRECONDITIONED_ITERATIONS
-        model = self.prepare(model)
         learned = self._learn(model, state, key)
         # The protocol makes this method and `is_due` optional.
         if preconditioner is not None and hasattr(preconditioner, "mean_curvature"):
@@ -53,14 +52,6 @@ class Solve:
         stopping_rule = self.stopping_rule or Residual(rtol=0.0, max_iterations=budget)
         proposal = self.step_rule.propose(model, state.last_step.memory, stopping_rule)
         return model, proposal, state._replace(preconditioner_state=learned)
-
-    def choose(self, operator: Operator) -> Preconditioner | None:
-        given = self.preconditioner
-        return given.choose(operator) if isinstance(given, Automatic) else given
-
-    def prepare(self, model: LocalModel) -> LocalModel:
-        operator = with_dense_products(model.operator, self.choose(model.operator))
-        return dataclasses.replace(model, operator=operator)
 
     def _learn(self, model: LocalModel, state: HessianFreeState, key: Array) -> PyTree:
         preconditioner, old = self.preconditioner, state.preconditioner_state

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from curvature import Operator
-from curvature.extend import PyTree, trees
+from curvature.extend import ExpandedPart, Outputs, PyTree, trees
 from curvature.preconditioners import Inverse
 
 
@@ -48,6 +48,8 @@ class LocalModel:
     _rounding_cost: Callable[[PyTree], Array]
     # Linearizes again, for a branch whose activations the other steps should not have to keep.
     _operator_anew: Callable[[], Operator]
+    # step ↦ the objective after it, and how it has changed each part's outputs
+    _arrive: Callable[[PyTree], tuple[Array, Callable[[ExpandedPart], Outputs]]]
     _checksum: Callable[[], Array]
     # The preconditioner's estimate of the mean eigenvalue without damping, if it has one.
     _mean_curvature: Array | None = None

@@ -12,7 +12,9 @@ from jax import Array, lax
 
 from curvature import Operator
 from curvature.extend import (
+    ExpandedPart,
     Expansion,
+    Outputs,
     Part,
     Problem,
     PyTree,
@@ -20,6 +22,8 @@ from curvature.extend import (
     anchored,
     example_counts,
     expansion_of,
+    held_jacobian,
+    reading,
     shapes_of,
     shifted_by_leaf,
     trees,
@@ -53,6 +57,8 @@ class Objective:
     context: Any = None
     curvature_batch: PyTree = None
     value_fn: Function | None = None
+    # Of the curvature's batch, if it is at hand.
+    jacobian: Array | None = None
 
     def called_with(self, params: PyTree, grads: PyTree, keywords: dict[str, Any]) -> Self:
         decay, value_fn = (
@@ -105,8 +111,8 @@ class Objective:
         batch = self.batch if self.curvature_batch is None else self.curvature_batch
         return shapes_of(dataclasses.replace(self, batch=batch).problem(params))
 
-    def local_model(self, params: PyTree, key: Array) -> LocalModel:
-        """Return the undamped model about `params`."""
+    def local_model(self, params: PyTree, key: Array, solver: object = None) -> LocalModel:
+        """Return the undamped model about `params`. It reads J, if the solver forms that."""
         batch, curvature_batch, working = self.batch, self.curvature_batch, trees.to_real(params)
         real = self.composed(lambda working: as_update(working, params))
         linearized = functools.partial(
@@ -120,6 +126,8 @@ class Objective:
             **self.split_options,
         )
         operator, expansion = linearized(), None
+        jacobian = held_jacobian(operator, solver) if self.jacobian is None else self.jacobian
+        operator = operator if jacobian is None else reading(operator, jacobian)
         if real.value_fn is not None:
             axis_name = self.split_options["axis_name"]
             problem = Problem(real.value_fn, lambda value, *_: value, working, axis_name=axis_name)
@@ -150,19 +158,39 @@ class Objective:
             lost = trees.subtract(trees.subtract(after(step), working), step)
             return trees.dot(loss_gradient, lost)
 
-        def loss_at(step: PyTree) -> Array:
-            return problem.value(after(step)).astype(dtype)
+        def penalty(point: PyTree) -> Array | int:
+            return (
+                0
+                if decay is None
+                else trees.dot(point, jax.tree.map(trees.scale, decay, point)) / 2
+            )
 
-        loss, loss_gradient, value_at = value, gradient, loss_at
-        decay = self.decay
+        def value_at(step: PyTree) -> Array:
+            return problem.value(after(step)).astype(dtype) + penalty(after(step))
+
+        def arrive(step: PyTree) -> tuple[Array, Callable[[ExpandedPart], Outputs]]:
+            own, point = expansion_of(operator).problem, after(step)
+            if own is not problem or own.split.is_divided:
+                moved = own.split.varying(point)
+                return value_at(step), lambda piece: _change(
+                    own.forward(moved, piece.part.batch)[0], piece
+                )
+            # XLA would move what depends on the batch alone out of the search's loops, and then no
+            # longer see that derivatives of a model repeat its forward pass.
+            batch = jax.tree.map(
+                lambda x: lax.optimization_barrier(x) if isinstance(x, Array) else x,
+                own.split.batch,
+            )
+            outputs, rebuild = own.forward(own.split.varying(point), batch)
+            total, weight = own.split.sum(
+                lambda part: own.loss(rebuild(outputs), rebuild(outputs), part)
+            )
+            return (total / weight).astype(dtype) + penalty(point), functools.partial(
+                _change, outputs
+            )
+
+        loss, loss_gradient, decay = value, gradient, self.decay
         if decay is not None:
-
-            def penalty(point: PyTree) -> Array:
-                return trees.dot(point, jax.tree.map(trees.scale, decay, point)) / 2
-
-            def value_at(step: PyTree) -> Array:
-                return loss_at(step) + penalty(after(step))
-
             value += penalty(working)
             gradient = trees.add(gradient, jax.tree.map(trees.scale, decay, working))
 
@@ -184,6 +212,7 @@ class Objective:
             _loss_gradient_norm=length(loss_gradient),
             _rounding=_ROUNDING_UNITS * trees.epsilon(working) * at_stake,
             _rounding_cost=rounding_cost,
+            _arrive=arrive,
             _checksum=lambda: problem.split.sum(_checksum),
         )
 
@@ -203,6 +232,13 @@ class Objective:
             return loss if isinstance(loss, tuple | list) else sizes[0] / sizes[1] * loss
 
         return functools.update_wrapper(scaled, self.loss_fn, assigned=(), updated=())
+
+
+def _change(outputs: Outputs, piece: ExpandedPart) -> Outputs:
+    # A logit masked with −∞ has not moved, although the difference is NaN.
+    return jax.tree.map(
+        lambda new, old: jnp.where(new == old, 0, new - old), outputs, piece.outputs
+    )
 
 
 def _with_keywords(value_fn: Function, keywords: dict[str, Any]) -> Function:

@@ -74,6 +74,11 @@ class Plan:
     takes_shares: bool
     is_flat: bool
 
+    @property
+    def dense_solver(self) -> Preconditioner | None:
+        """The solver, if every step uses it, so that its Jacobian may serve the whole step."""
+        return None if self.descends else self.choice.solver
+
 
 def plan_of(parts: Parts, shapes: Shapes, batches: Batches, params: PyTree) -> Plan:
     given, may_descend = parts.preconditioner, parts.has_descent and not parts.asks_for_solves

@@ -55,7 +55,7 @@ class Recall:
     def propose(
         self, model: LocalModel, state: HessianFreeState, regime: Regime, key: Array
     ) -> tuple[LocalModel, Proposal, HessianFreeState]:
-        model, last, past = self.solve.prepare(model), state.last_step, state.last_step.past
+        last, past = state.last_step, state.last_step.past
         is_stream = regime.batch_changes | is_reused(regime, model)
         weight = jnp.where(is_stream, 1 - 1 / past.span, 0)
         earlier, batches = RootOperator(past.root, weight, like=model.params), weight * past.batches

@@ -125,7 +125,7 @@ class HessianFree:
             stepping = functools.partial(self._step, plan, same_batch, params)
             if self.balance is None:
                 return stepping(objective, state)
-            return on_balanced(self.balance, stepping, objective, params, state)
+            return on_balanced(self.balance, stepping, objective, params, state, plan.dense_solver)
 
         def on_any() -> Update:
             if not plan.is_flat:
@@ -181,7 +181,7 @@ class HessianFree:
             return lax.cond(regime.is_stream, descending, solving) if plan.solves else descending()
 
         def model_on(objective: Objective) -> LocalModel:
-            model = objective.local_model(params, keys[0])
+            model = objective.local_model(params, keys[0], plan.dense_solver)
             return dataclasses.replace(model, _has_residuals=plan.shapes.has_residuals)
 
         whole = model_on(objective)

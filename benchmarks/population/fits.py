@@ -280,7 +280,7 @@ def page(draws: list[Draw], scores: dict[str, np.ndarray]) -> str:
     parts = [
         "# The fits population",
         "The part of the draws in which `least_squares` and SciPy's reach the best cost, to "
-        f"{TIE:.1%}. SciPy runs the draws in float64. `CONVERGED` is false if SciPy, told the units, "
+        f"{TIE:.1%}. SciPy runs those in float64. `CONVERGED` is false if SciPy, told the units, "
         "gains more than that by going on from there. Coverage is that of one standard error, in "
         "converged fits from a near start.",
         markdown_table([*header, "Coverage", "Median steps"], rows),

@@ -109,9 +109,11 @@ class Expansion:
         """Return an expansion whose passes multiply by this J of the whole, unsplit batch."""
         assert self._held is not None
         dense = copy.copy(self)
+        pull = times(jacobian, self.split.varying(self.problem.params), axis=0)
         dense._held = self._held._replace(
             push=times(jacobian, self._held.outputs, axis=1),
-            pull=times(jacobian, self.split.varying(self.problem.params), axis=0),
+            pull=pull,
+            pull_alone=pull,
             jacobian=jacobian,
         )
         return dense

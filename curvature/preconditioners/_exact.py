@@ -44,14 +44,11 @@ class FactoredInverse(Inverse):
     root: Array
 
 
-def with_dense_products(operator: Operator, chosen: object) -> Operator:
-    """Return the operator with products that read J, if the chosen preconditioner forms it anyway.
-
-    They are faster than passes through the model, and each pass is one more copy of it to compile.
-    """
+def held_jacobian(operator: Operator, chosen: object) -> Array | None:
+    """Return J, if the chosen preconditioner forms all of it anyway."""
     is_exact = isinstance(chosen, ParameterSpace | OutputSpace)
     if not is_exact or type(operator) is not GaussNewtonOperator or not _has_jacobian(operator):
-        return operator
+        return None
     expansion = operator._expansion()
     split, parameters = expansion.split, trees.size(expansion.problem.params)
     outputs = trees.size(expansion.output_shapes)
@@ -60,9 +57,18 @@ def with_dense_products(operator: Operator, chosen: object) -> Operator:
     else:
         is_refused = not can_factor(outputs * split.devices, parameters)
     if is_refused or split.microbatch_size:
-        return operator
+        return None
+    return jacobian_of(expansion, expansion.expand(split.whole()))
+
+
+def reading(operator: Operator, jacobian: Array) -> Operator:
+    """Return the operator with passes that read its J.
+
+    They are faster than passes through the model, and each pass is one more copy of it to compile.
+    """
+    assert isinstance(operator, GaussNewtonOperator)
     dense = copy.copy(operator)
-    dense._hold(expansion.reading(jacobian_of(expansion, expansion.expand(split.whole()))))
+    dense._hold(operator._expansion().reading(jacobian))
     return dense
 
 

@@ -4,9 +4,15 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from curvature._core import trees
+
+
+def signs(*shape: int) -> Array:
+    """Return fixed, random ±1. Constants take less time to compile than a generator does."""
+    return jnp.asarray(np.random.default_rng(0).choice(np.array([-1, 1], np.int8), shape))
 
 
 def with_unit_diagonal(matrix: Array) -> tuple[Array, Array]:
@@ -36,14 +42,15 @@ def from_lower_blocks(size: int, factors: Callable[[slice], tuple[Array, Array]]
 def cholesky_with_least_jitter(matrix: Array, epsilon: float) -> tuple[Array, Array]:
     """Factor a matrix whose diagonal is up to 1, and return what had to be added to it as well."""
 
-    def attempt(jitter: Array) -> tuple[Array, Array]:
+    def attempt(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        jitter = 16 * carry[1]
         # LAPACK reads by columns, so the transpose of a symmetric matrix saves it a copy.
         shifted = (matrix + jnp.diag(jnp.full(len(matrix), jitter))).T
         return jax.lax.linalg.cholesky(shifted, symmetrize_input=False), jitter
 
     def has_failed(carry: tuple[Array, Array]) -> Array:
         factor, jitter = carry
-        return ~jnp.isfinite(jnp.trace(factor)) & (jitter < len(matrix))
+        return ~jnp.isfinite(factor[-1, -1]) & (jitter < len(matrix))
 
-    first = attempt(jnp.asarray(4 * epsilon, matrix.dtype))
-    return jax.lax.while_loop(has_failed, lambda carry: attempt(16 * carry[1]), first)
+    untried = jnp.full_like(matrix, jnp.nan), jnp.asarray(epsilon / 4, matrix.dtype)
+    return jax.lax.while_loop(has_failed, attempt, untried)

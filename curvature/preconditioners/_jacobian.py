@@ -9,12 +9,13 @@ import numpy as np
 from jax import Array, lax
 
 from curvature._core import sharding, trees
-from curvature._core.basis import images_of_basis, side_by_side
+from curvature._core.basis import images_of_basis, shaped_as, side_by_side
 from curvature._core.expansion import ExpandedPart, Expansion
 from curvature._core.linearize import LinearMap, pullback
 from curvature._core.problem import Outputs, Problem
-from curvature._core.split import example_counts, has_examples
+from curvature._core.split import Split, example_counts, has_examples, varying_as
 from curvature._core.trees import PyTree
+from curvature.preconditioners._factoring import signs
 
 # Some leaves of a batch, by their place in it.
 Group = dict[int, Array]
@@ -22,6 +23,7 @@ Group = dict[int, Array]
 # CPU's cache, which halves the time of a large J. An accelerator needs more work in a round.
 _ENTRIES_AT_ONCE_ON_CPU = 2**19
 _ENTRIES_AT_ONCE = 2**24
+_LINES_AT_ONCE = 2
 
 
 def weigh(expansion: Expansion, piece: ExpandedPart, columns: Array) -> Array:
@@ -51,16 +53,49 @@ def jacobian_of(expansion: Expansion, piece: ExpandedPart) -> Array:
         indices = range(len(piece.outputs))
         return jnp.concatenate([_rows_by_example(expansion.problem, piece, i) for i in indices])
 
-    def is_wrong(jacobian: Array) -> Array:
-        probe = split.varying(probe_of(params))
-        expected = trees.flatten(piece.push(trees.unflatten(probe, params))).astype(dtype)
-        # The model may hold collectives, so all devices must take the same branch.
-        is_wrong_here = misses(jacobian, probe, expected, params)
-        return split.sum_over_devices(is_wrong_here.astype(jnp.int32)) > 0
-
     if not _are_as_long(piece.outputs, piece.part.batch):
         return by_linearization()
-    return with_fallback(by_example, is_wrong, by_linearization)
+    try:
+        rows = by_example()
+    except Exception:
+        # The model is the user's, and may refuse a batch of one in any way.
+        return by_linearization()
+    if trees.size(piece.outputs) < trees.size(params):
+        return _checked(rows, 0, piece.pull, piece.outputs, split)
+    return _checked(rows, 1, piece.push, params, split)
+
+
+def _checked(jacobian: Array, axis: int, passed: LinearMap, domain: PyTree, split: Split) -> Array:
+    """Compare J with the model's passes, and replace it by their lines along `axis` if it differs.
+
+    Batch norm and dropout give one example other derivatives alone than in its batch. The probes
+    share a loop with the unit vectors, so that the pass is compiled once.
+    """
+    size = jacobian.shape[axis]
+    at_once = min(_LINES_AT_ONCE, size)
+    probes = split.varying(signs(at_once, size).astype(jacobian.dtype))
+    expected = trees.contract(probes, jacobian, (1, axis))
+
+    def visit(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        start, jacobian, _ = carry
+        first = jnp.clip(start, 0, size - at_once)
+        units = jax.nn.one_hot(
+            first + jnp.arange(at_once, dtype=jnp.int32), size, dtype=jacobian.dtype
+        )
+        vectors = jnp.where(start < 0, probes, units)
+        lines = side_by_side(lambda v: trees.flatten(passed(shaped_as(v, domain))), vectors, None)
+        lines = sharding.replicated(lines).astype(jacobian.dtype)
+        old = lax.dynamic_slice_in_dim(jacobian, first, at_once, axis)
+        new = jnp.where(start < 0, old, jnp.moveaxis(lines, 0, axis))
+        tolerance = trees.epsilon(domain) ** 0.5 * jnp.max(abs(lines))
+        is_wrong = (start >= 0) | ~(jnp.max(abs(lines - expected)) <= tolerance)
+        # The model may hold collectives, so all devices must make the same rounds.
+        goes_on = split.sum_over_devices(is_wrong.astype(jnp.int32)) > 0
+        jacobian = lax.dynamic_update_slice_in_dim(jacobian, new, first, axis)
+        return start + at_once, jacobian, goes_on & (start + at_once < size)
+
+    first = jnp.int32(-at_once), varying_as(jacobian, expected), jnp.array(True)
+    return lax.while_loop(lambda carry: carry[2], visit, first)[1]
 
 
 def with_fallback(
@@ -78,7 +113,7 @@ def with_fallback(
 
 
 def probe_of(params: PyTree) -> Array:
-    return jax.random.normal(jax.random.key(0), (trees.size(params),), trees.scalar_dtype(params))
+    return signs(trees.size(params)).astype(trees.scalar_dtype(params))
 
 
 def misses(matrix: Array, probe: Array, expected: Array, params: PyTree) -> Array:

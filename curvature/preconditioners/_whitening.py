@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import jax.scipy.linalg as linalg
-import numpy as np
 from jax import Array, lax
 
 from curvature._core import trees
@@ -13,6 +12,7 @@ from curvature._core.linearize import LinearMap
 from curvature.preconditioners._factoring import (
     cholesky_with_least_jitter,
     from_lower_blocks,
+    signs,
     symmetric_product,
     with_unit_diagonal,
 )
@@ -123,14 +123,9 @@ def _factor(
     return scales, lax.cond(has_lost_digits, factor_again, lambda: factor)
 
 
-def _signs(*shape: int) -> Array:
-    """Constants take less time to compile than a generator does."""
-    return jnp.asarray(np.random.default_rng(0).choice(np.array([-1, 1], np.int8), shape))
-
-
 def _rough_diagonal(rows: Array, weigh: LinearMap, varying: LinearMap) -> Array:
     """It is exact if H is diagonal."""
-    return jnp.sum(jnp.abs(weigh(varying(_signs(len(rows), 1).astype(rows.dtype)))) * rows**2, 0)
+    return jnp.sum(jnp.abs(weigh(varying(signs(len(rows), 1).astype(rows.dtype)))) * rows**2, 0)
 
 
 def _deflation(total: Rows, shifts: Array, diagonal: Array, epsilon: float) -> _Deflation:
@@ -139,7 +134,7 @@ def _deflation(total: Rows, shifts: Array, diagonal: Array, epsilon: float) -> _
     The QR factors of M times random vectors come out ordered by size, near enough for that.
     """
     scales = lax.rsqrt(jnp.where(diagonal > 0, diagonal, 1))[:, None]
-    probes = scales * _signs(len(shifts), _DEFLATED).astype(shifts.dtype)
+    probes = scales * signs(len(shifts), _DEFLATED).astype(shifts.dtype)
 
     def product(rows: Array, weigh: LinearMap, varying: LinearMap) -> Array:
         return trees.contract(weigh(trees.contract(rows, varying(probes))), rows, (0, 0)).T

@@ -70,8 +70,8 @@ class Whole:
         return Linear(
             system=Triangle(triangle_of((first * jnp.sqrt(weighing.weights)[None]).T)),
             gradient=trees.contract(first, slopes),
-            pulls=jnp.sum(abs(first * slopes[None]), axis=1),
-            bends=jnp.sum(abs(second * slopes[None]), axis=1),
+            pulls=trees.contract(abs(first), abs(slopes)),
+            bends=trees.contract(abs(second), abs(slopes)),
             missed=missed,
             rows=jnp.sum((first != 0).any(axis=0) | (slopes != 0), dtype=jnp.int32),
         )

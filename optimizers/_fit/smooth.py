@@ -119,8 +119,8 @@ class LossOfOutputs:
         linear = gauss_newton.Linear(
             system=Triangle(triangle_of(root)),
             gradient=trees.contract(first, slopes),
-            pulls=jnp.sum(abs(first * slopes[None]), axis=1),
-            bends=jnp.sum(abs(second * slopes[None]), axis=1),
+            pulls=trees.contract(abs(first), abs(slopes)),
+            bends=trees.contract(abs(second), abs(slopes)),
             missed=missed,
             rows=jnp.int32(len(outputs)),
         )

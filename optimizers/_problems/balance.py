@@ -10,8 +10,18 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 import curvature
-from curvature.extend import PyTree, trees, validation
-from optimizers._curvatures import Function
+from curvature.extend import (
+    Expansion,
+    GaussNewtonOperator,
+    PyTree,
+    expansion_of,
+    held_jacobian,
+    reading,
+    signs,
+    trees,
+    validation,
+)
+from optimizers._curvatures import Function, GaussNewton
 from optimizers._objective import Objective
 from optimizers._problems.units import Stepped
 from optimizers._state import HessianFreeState, Learned, Sizes
@@ -54,10 +64,15 @@ def on_balanced(
     objective: Objective,
     params: PyTree,
     state: HessianFreeState,
+    solver: object,
 ) -> Stepped:
     """Scale the terms anew, and step on that objective."""
     inner, old = state.preconditioner_state
-    new = _learn(balance, old, _log_sizes(objective, params))
+    operator: curvature.Operator = GaussNewtonOperator(objective.problem(params))
+    is_shared = objective.curvature == GaussNewton() and objective.curvature_batch is None
+    jacobian = held_jacobian(operator, solver) if is_shared else None
+    expansion = expansion_of(operator if jacobian is None else reading(operator, jacobian))
+    new = _learn(balance, old, _log_sizes(expansion))
 
     def scaled(scales: Array) -> Objective:
         return dataclasses.replace(objective, forward_fn=_scaled(objective.forward_fn, scales))
@@ -75,8 +90,15 @@ def on_balanced(
     given = last._replace(
         regime=last.regime._replace(objective=last.regime.objective + (now - before))
     )
+    balanced = scaled(_scales(new))
+    if jacobian is not None:
+        rows = [
+            jnp.full(leaf.size, x)
+            for leaf, x in zip(expansion.output_shapes, _scales(new), strict=False)
+        ]
+        balanced = dataclasses.replace(balanced, jacobian=trees.flatten(rows)[:, None] * jacobian)
     updates, after, gradient = step(
-        scaled(_scales(new)), state._replace(last_step=given, preconditioner_state=inner)
+        balanced, state._replace(last_step=given, preconditioner_state=inner)
     )
     is_finite = after.info.cg_status != curvature.Status.NON_FINITE
     regime, sizes = trees.select(is_finite, (after.last_step.regime, new), (last.regime, old))
@@ -99,27 +121,26 @@ def _learn(balance: BalanceTerms, old: Sizes, logs: Array) -> Sizes:
     return Sizes(old.logs + jnp.where(is_measured, change, 0), counts)
 
 
-def _log_sizes(objective: Objective, params: PyTree) -> Array:
+def _log_sizes(expansion: Expansion) -> Array:
     """Estimate log nᵢ. The probes are the same at every step, so that the scales can settle."""
-    forward_fn, options = (
-        objective.forward_fn,
-        {"batch": objective.batch, "context": objective.context},
+    shapes, params, split = expansion.output_shapes, expansion.problem.params, expansion.split
+    if len(shapes) > _MAX_TERMS:
+        raise ValueError(
+            f"forward_fn returned {len(shapes)} leaves, but balance takes at most {_MAX_TERMS}. "
+            "Concatenate the residuals of like terms."
+        )
+    dtype = trees.scalar_dtype(params)
+
+    def squares(probe: Array) -> Array:
+        tangent = split.varying(trees.unflatten(probe, params))
+        return expansion.sum(
+            lambda piece: jnp.stack([jnp.sum(x**2, dtype=dtype) for x in piece.push(tangent)])
+        )
+
+    totals = lax.map(squares, signs(_PROBES, trees.size(params)).astype(dtype)).mean(axis=0)
+    return jnp.log(
+        totals / jnp.array([max(leaf.size, 1) * split.devices for leaf in shapes], dtype)
     )
-    options |= {name: objective.split_options[name] for name in ("microbatch_size", "axis_name")}
-    jacobian, working = curvature.jacobian(forward_fn, params, **options), trees.to_real(params)
-
-    def root_mean_squares(key: Array) -> Array:
-        probe = jax.random.normal(key, (trees.size(working),), trees.scalar_dtype(working))
-        terms = jax.tree.leaves(jacobian @ trees.from_real(trees.unflatten(probe, working), params))
-        if len(terms) > _MAX_TERMS:
-            raise ValueError(
-                f"forward_fn returned {len(terms)} leaves, but balance takes at most {_MAX_TERMS}. "
-                "Concatenate the residuals of like terms."
-            )
-        return jnp.stack([trees.norm(term) / max(term.size, 1) ** 0.5 for term in terms])
-
-    keys = jax.random.split(jax.random.key(0, impl="threefry2x32"), _PROBES)
-    return 2 * jnp.log(jax.vmap(trees.norm, 1)(lax.map(root_mean_squares, keys)) / _PROBES**0.5)
 
 
 def _scales(sizes: Sizes) -> Array:

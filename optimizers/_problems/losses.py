@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from curvature.extend import validation
+from curvature.extend import trees, validation
 
 # Outliers keep this part of their reweighted curvature. With none, steps from afar overshoot, and
 # with all of it, convergence takes half as many steps again.
@@ -66,7 +66,7 @@ def weigh(loss: Loss, residuals: Array, unit: Array) -> Weighing:
     """Weigh residuals that are given in `unit`, with one or two parts on the last axis."""
     if isinstance(loss, Squares):
         ones = jnp.ones_like(residuals)
-        return Weighing(jnp.sum(residuals**2) / 2, residuals, ones, ones)
+        return Weighing(trees.contract(residuals, residuals, 2) / 2, residuals, ones, ones)
     scale, parts = jnp.asarray(loss.scale, unit.dtype) / unit, residuals.shape[-1]
     rho, slope, bend = loss._rho(jnp.sum((residuals / scale) ** 2, axis=-1, keepdims=True))
     curvature = jnp.broadcast_to(slope + 2 / parts * bend, residuals.shape)

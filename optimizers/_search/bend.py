@@ -1,20 +1,14 @@
 """The curve along which the outputs move as the linear model said they would."""
 
-from functools import partial
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from curvature.extend import (
-    ExpandedPart,
-    Expansion,
     FactoredInverse,
-    Outputs,
     PyTree,
     bend_increment,
-    expansion_of,
     trees,
 )
 from optimizers._model import LocalModel
@@ -68,7 +62,6 @@ def find_bend(
     """
     step, inverse = trees.scale(rate, proposal.step), model.inverse
     assert inverse is not None
-    expansion = expansion_of(model.operator)
     promised = jnp.abs(model._predicted_decrease(proposal.step, proposal.curvature, rate))
     flat_step = trees.flatten(step)
     # A larger correction is no longer a higher-order term, and cannot be trusted.
@@ -77,13 +70,10 @@ def find_bend(
     refines = isinstance(inverse, FactoredInverse) & (model._batches < 2)
 
     def measure(candidate: Array) -> _Measurement:
-        bent = trees.unflatten(flat_step + candidate, step)
+        value, change = model._arrive(trees.unflatten(flat_step + candidate, step))
 
-        # Refining is linear, but running the model again keeps its outputs from being held. The
-        # objective is taken here too, so that XLA makes one pass of the two.
         def refine(last: _Measurement) -> _Measurement:
             parts = flat_step - (last.image - candidate), last.image
-            change = partial(_change, expansion, bent)
             lack = bend_increment(
                 inverse, model.operator, change, *(trees.unflatten(x, step) for x in parts)
             )
@@ -91,9 +81,9 @@ def find_bend(
             lack = model._batches * trees.flatten(lack)
             is_rough = (last.solves + 1 < _MAX_SOLVES) & (trees.norm(lack) > _ROUGH * limit)
             is_rough &= refines
-            return _Measurement(last.solves + 1, model.value_at(bent), last.image + lack, is_rough)
+            return _Measurement(last.solves + 1, value, last.image + lack, is_rough)
 
-        start = _Measurement(jnp.int32(0), model.value, candidate, jnp.array(True))
+        start = _Measurement(jnp.int32(0), value, candidate, jnp.array(True))
         return lax.while_loop(lambda last: last.is_rough, refine, start)
 
     def correct(last: _Bending) -> _Bending:
@@ -118,14 +108,3 @@ def find_bend(
     # It takes two rounds to see that there is nothing to correct.
     effort = jnp.clip((end.rounds - 2).astype(rate.dtype) / _MANY_ROUNDS, 0, 1)
     return Bend(trees.unflatten(end.best, step), end.best_value, effort)
-
-
-def _change(expansion: Expansion, step: PyTree, piece: ExpandedPart) -> Outputs:
-    """Return f(θ + step) − f(θ) on a part of the batch."""
-    problem = expansion.problem
-    moved = expansion.split.varying(trees.add(problem.params, step))
-    outputs, _ = problem.forward(moved, piece.part.batch)
-    # A logit masked with −∞ has not moved, although the difference is NaN.
-    return jax.tree.map(
-        lambda new, old: jnp.where(new == old, 0, new - old), outputs, piece.outputs
-    )
