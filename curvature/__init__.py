@@ -3,6 +3,7 @@
 from curvature import likelihoods, preconditioners
 from curvature._check import CheckReport, Finding, check
 from curvature._core.division import ghost_batches
+from curvature._operators.covariance import score_covariance
 from curvature._operators.dataset import Dataset
 from curvature._operators.linear_operator import LinearOperator
 from curvature._operators.matrices import (
@@ -77,6 +78,7 @@ __all__ = [
     "output_hessian",
     "preconditioners",
     "sampled_fisher",
+    "score_covariance",
     "spectral_density",
     "trace",
 ]

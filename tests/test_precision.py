@@ -153,3 +153,34 @@ def test_a_model_that_names_no_precision_is_not_given_the_librarys(setting):
         groups = precisions(density)
     assert {each.outvars[0].aval.shape for each in groups[setting and USERS]} == {(3, 2)}
     assert (3, 2) not in {each.outvars[0].aval.shape for each in groups[Precision.HIGHEST]}
+
+
+def plain(params, batch):
+    return jnp.tanh(batch @ params["hidden"]) @ params["head"]
+
+
+def plain_matrix(params, **options):
+    return curvature.gauss_newton(plain, loss, params, batch=BATCH, damping=0.1, **options)
+
+
+FACTORED = {
+    "laplace": lambda p: curvature.laplace(
+        plain, likelihoods.Categorical(), p, batch=BATCH, key=KEY
+    ).predict(BATCH),
+    "influence": lambda p: curvature.influence(plain, loss, p, batch=BATCH, queries=BATCH, key=KEY),
+    "dense_form": lambda p: curvature.dense_form(2 * plain_matrix(p)).log_determinant(),
+    "inverse": lambda p: curvature.inverse(plain_matrix(p, microbatch_size=2)) @ p,
+    "inverse_by_factors": lambda p: curvature.inverse(plain_matrix(p), max_iterations=9) @ p,
+    "inverse_of_hessian": lambda p: (
+        curvature.inverse(curvature.hessian(lambda p: loss(plain(p, BATCH), None), p)) @ p
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FACTORED)
+@pytest.mark.rotating
+def test_a_model_that_names_no_precision_gets_the_full_one_for_what_is_factored(name):
+    # Lowering drops the operator's first linearization, which nothing reads.
+    program = jax.jit(FACTORED[name]).lower(PARAMS).as_text()
+    found = [line for line in program.splitlines() if "dot_general" in line]
+    assert found and all("[HIGHEST, HIGHEST]" in line for line in found)

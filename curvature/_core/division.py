@@ -66,21 +66,9 @@ def divide(
         declared: What the caller said that a scalar loss is.
         is_streamed: Whether the batch is one of a `Dataset`.
     """
-    lengths = set(example_counts(split.batch).values()) - {0}
-    if not lengths or not (split.is_divided or is_streamed):
+    if not _lengths(split) or not (split.is_divided or is_streamed):
         return Division(declared)
-    # An axis of length 1 is broadcast, which gives another program.
-    least = 2 if 1 in lengths else 1
-
-    def follow(fn: Callable[[PyTree], list[Array]]) -> list[Result] | None:
-        return coupling.follow_examples(
-            lambda copies: fn(_stand_in(split.batch, least * copies)),
-            factor=max(split.devices, 2),
-            unit=least * math.gcd(*lengths),
-            synced=() if split.microbatch_size else split.axes,
-        )
-
-    losses = follow(objective)
+    losses = _follow(objective, split)
     reductions = _reductions(losses or [], declared)
     if reductions == ["sum", "sum"] or reductions == [declared]:
         return Division(declared)
@@ -92,8 +80,8 @@ def divide(
             )
         return Division(reductions[0] or declared)
 
-    outputs = follow(model)
-    faults = [cause for result in outputs or () if (cause := _fault(result, least, lengths))]
+    outputs = _follow(model, split)
+    faults = [cause for result in outputs or () if (cause := _fault(result, split))]
     axes = [next(iter(result.axes), None) for result in outputs or ()]
     can_join = not (faults or is_streamed or set(axes) <= {None})
     if can_join and (losses or _takes_whole_batch(objective, split)):
@@ -108,11 +96,39 @@ def divide(
         return Division(declared)
     cause = faults[0] if losses is None else losses[0].flow.cause or coupling.COUNT
     # Nobody cuts a graph into such batches by mistake, so each holds whole graphs.
-    holds_graphs = is_streamed and len(lengths) > 1 and cause == coupling.INDEXING
+    holds_graphs = is_streamed and len(_lengths(split)) > 1 and cause == coupling.INDEXING
     # A weight is by definition summed over the parts, even one such as max(count, 1).
     if holds_graphs or reductions == ["sum", None]:
         return Division(declared)
     raise ValueError(_refusal(cause, faults, outputs or [], is_streamed))
+
+
+def has_own_rows(model: Callable[[PyTree], list[Array]], split: Split) -> bool:
+    """Tell whether each example has one row in every output, which reads no other example."""
+    outputs = _follow(model, split) if len(_lengths(split)) == 1 else None
+    rows = _least_copies(split) * split.size
+    return outputs is not None and all(
+        each.axes == [0] and each.shape[0] == rows and not _fault(each, split) for each in outputs
+    )
+
+
+def _follow(fn: Callable[[PyTree], list[Array]], split: Split) -> list[Result] | None:
+    least = _least_copies(split)
+    return coupling.follow_examples(
+        lambda copies: fn(_stand_in(split.batch, least * copies)),
+        factor=max(split.devices, 2),
+        unit=least * math.gcd(*_lengths(split)),
+        synced=() if split.microbatch_size else split.axes,
+    )
+
+
+def _lengths(split: Split) -> set[int]:
+    return set(example_counts(split.batch).values()) - {0}
+
+
+def _least_copies(split: Split) -> int:
+    # An axis of length 1 is broadcast, which gives another program.
+    return 2 if 1 in _lengths(split) else 1
 
 
 def _refusal(cause: str, faults: list[str], outputs: list[Result], is_streamed: bool) -> str:
@@ -141,15 +157,15 @@ def _reductions(results: list[Result], declared: Reduction) -> list[Reduction | 
     return [reduction(result.flow) for result in results]
 
 
-def _fault(output: Result, least: int, lengths: set[int]) -> str:
+def _fault(output: Result, split: Split) -> str:
     """Say why the parts of an output, joined, would not be the whole batch's."""
     flow = output.flow
     if flow.kind not in (Kind.SHARED, Kind.ROWS, Kind.VOUCHED):
         return flow.cause or (coupling.STATISTIC if flow.kind == Kind.POOLED else coupling.POSITION)
     if flow.power:
         return "scales its outputs by the number of examples"
-    has_several_rows = any(output.shape[axis] // least not in lengths for axis in output.axes)
-    if flow.is_interleaved and has_several_rows:
+    rows = {output.shape[axis] // _least_copies(split) for axis in output.axes}
+    if flow.is_interleaved and not rows <= _lengths(split):
         return "merges the examples' axis with another, so that their rows cannot be told apart"
     return ""
 

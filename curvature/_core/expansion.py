@@ -79,12 +79,8 @@ class Expansion:
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
-        self.split = split = problem.split
-        self._whole = None
-        if problem.joined_axes is not None:
-            outputs = problem.joined_outputs(problem.params)
-            self._whole = _expanded_loss(problem, *outputs, joining.whole_batch(split))
-        self._held = self._linearize(split.whole()) if split.microbatch_size is None else None
+        self.split = problem.split
+        self._run_model()
         if self._whole is not None:
             total, self.weight = problem.of_first_device((self._whole.total, self._whole.weight))
         elif self._held is None:
@@ -102,8 +98,7 @@ class Expansion:
         """The shapes of this device's outputs."""
         if self._held is not None:
             return jax.eval_shape(lambda outputs: outputs, self._held.outputs)
-        params = self.split.varying(self.problem.params)
-        return jax.eval_shape(lambda: self.problem.forward(params, self.split.batch)[0])
+        return self.problem.output_shapes()
 
     def reading(self, jacobian: Array) -> Self:
         """Return an expansion whose passes multiply by this J of the whole, unsplit batch."""
@@ -117,6 +112,12 @@ class Expansion:
             jacobian=jacobian,
         )
         return dense
+
+    def anew(self) -> Self:
+        """Return the same expansion, traced again under the settings that JAX has now."""
+        again = copy.copy(self)
+        again._run_model()
+        return again
 
     def scaled(self, factor: Array) -> Self:
         """Return the expansion of a positive multiple of the loss."""
@@ -214,6 +215,14 @@ class Expansion:
             return piece.pull(jax.tree.map(jnp.multiply, signs, piece.loss_gradient))
 
         return trees.scale(jax.lax.rsqrt(self.weight), self.sum(sample_of_part))
+
+    def _run_model(self) -> None:
+        problem, split = self.problem, self.split
+        self._whole: _Loss | None = None
+        if problem.joined_axes is not None:
+            outputs = problem.joined_outputs(problem.params)
+            self._whole = _expanded_loss(problem, *outputs, joining.whole_batch(split))
+        self._held = self._linearize(split.whole()) if split.microbatch_size is None else None
 
     def _linearize(self, part: Part) -> ExpandedPart:
         problem = self.problem

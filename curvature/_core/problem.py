@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from curvature._core import joining, trees
-from curvature._core.division import Reduction, divide
+from curvature._core.division import Reduction, divide, has_own_rows
 from curvature._core.split import AxisName, Part, Split, example_counts
 from curvature._core.tracing import depends_on
 from curvature._core.trees import PyTree
@@ -94,11 +94,7 @@ class Problem:
         if batch is None:
             _check_needs_no_batch(forward_fn, self._keywords)
         self._actual_reduction, self.joined_axes = divide(
-            lambda batch: _arrays(self.forward(self.split.varying(self.params), batch)),
-            self._loss_on,
-            self.split,
-            reduction,
-            is_streamed,
+            self._arrays_on, self._loss_on, self.split, reduction, is_streamed
         )
 
     def forward(self, params: PyTree, batch: PyTree) -> tuple[Outputs, Rebuild]:
@@ -180,6 +176,18 @@ class Problem:
         """Return what all devices have computed alike, typed as replicated."""
         is_first = self.split.whole().is_first
         return self.split.sum_over_devices(jax.tree.map(lambda x: jnp.where(is_first, x, 0), tree))
+
+    def output_shapes(self) -> Outputs:
+        """Return the shapes of this device's outputs."""
+        params = self.split.varying(self.params)
+        return jax.eval_shape(lambda: self.forward(params, self.split.batch)[0])
+
+    def has_own_rows(self) -> bool:
+        """Tell whether the model can be run on an example alone, for its row of each output."""
+        return has_own_rows(self._arrays_on, self.split)
+
+    def _arrays_on(self, batch: PyTree) -> list[Array]:
+        return _arrays(self.forward(self.split.varying(self.params), batch))
 
     def _loss_on(self, batch: PyTree) -> list[Array]:
         outputs, rebuild = self.forward(self.split.varying(self.params), batch)

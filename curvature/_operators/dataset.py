@@ -1,5 +1,6 @@
 """Operators over more data than one batch can hold."""
 
+import copy
 import dataclasses
 import functools
 import math
@@ -12,7 +13,8 @@ import numpy as np
 from jax import Array
 
 from curvature._core import sharding, trees
-from curvature._core.closures import compiled
+from curvature._core.closures import compiled, compiled_by_shape
+from curvature._core.precision import full_precision
 from curvature._core.problem import AnchoredLoss, Reduction
 from curvature._core.split import Part, example_counts
 from curvature._core.trees import PyTree
@@ -184,10 +186,23 @@ class DatasetOperator(Operator):
             _check_same_data(first_pass[0], sums)
             return trees.scale(1 / sums.weight, sums.value)
 
-        multiply = functools.partial(one_pass, lambda operator, v, _: operator._apply(v), {})
-        super().__init__(lambda v: multiply(trees.zeros_like(v), v), like=checked_params(params))
         self._dataset, self._one_pass = dataset, one_pass
+        self._operator_of = lambda batch: terms_of(loss, batch).operator
+        super().__init__(self._new_product(), like=checked_params(params))
         _refuse_tracers(self.like)
+
+    def _new_product(self) -> Callable[[PyTree], PyTree]:
+        multiply = functools.partial(self._one_pass, lambda operator, v, _: operator._apply(v), {})
+        return lambda vector: multiply(trees.zeros_like(vector), vector)
+
+    def _in_full_precision(self) -> Operator:
+        exact = copy.copy(self)
+        exact._matvec = full_precision()(self._new_product())
+        return exact
+
+    def _for_each_batch(self, fn: Callable[[Operator], PyTree]) -> list[PyTree]:
+        of_batch = compiled_by_shape(lambda batch: fn(self._operator_of(batch)))
+        return list(map(of_batch, self._dataset._read()))
 
     def _count_batches(self) -> int:
         return sum(1 for _ in self._dataset._read())

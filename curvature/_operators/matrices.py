@@ -13,6 +13,7 @@ from curvature._core import trees
 from curvature._core.convolutions import with_fast_convolutions
 from curvature._core.expansion import ExpandedPart, Expansion, gradient_of_total
 from curvature._core.linearize import LinearMap, linearize_gradient
+from curvature._core.precision import full_precision
 from curvature._core.probes import example_axes
 from curvature._core.problem import AnchoredLoss, Problem, Reduction, anchored, without_aux
 from curvature._core.split import AxisName, Part
@@ -55,6 +56,13 @@ class GaussNewtonOperator(Operator):
         scaled = copy.copy(self)
         scaled._hold(self._held.scaled(factor.astype(self._held.weight.dtype)))
         return scaled
+
+    @full_precision()
+    def _in_full_precision(self) -> Operator:
+        exact = copy.copy(self)
+        exact._hold(self._held.anew())
+        exact._matvec = full_precision()(exact._matvec)
+        return exact
 
     def _unshifted_gram(self, vectors: Sequence[PyTree]) -> Array:
         return self._held.gram(trees.to_real(vectors))
@@ -104,6 +112,12 @@ class HessianOperator(Operator):
             problem.split.varying(problem.params),
         )
         return product, total_and_weight
+
+    @full_precision()
+    def _in_full_precision(self) -> Operator:
+        exact = type(self)(self._problem)
+        exact._matvec, exact.shift = full_precision()(exact._matvec), self.shift
+        return exact
 
     def _expansion(self) -> Expansion:
         return Expansion(self._problem)

@@ -32,6 +32,7 @@ class Operator(LinearOperator):
     Attributes:
         like: A pytree with the shapes and dtypes of the vectors.
         shift: What damping and weight decay add to the diagonal, as one scalar for each leaf.
+            A prior of `laplace` may also give an array.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -102,9 +103,10 @@ class Operator(LinearOperator):
 
     def _apply(self, vector: PyTree) -> PyTree:
         product = self._unshifted_product(vector)
-        if all(isinstance(shift, float) and shift == 0 for shift in jax.tree.leaves(self.shift)):
-            return product
-        return trees.add(product, self._times_shift(vector))
+        return product if self._has_no_shift() else trees.add(product, self._times_shift(vector))
+
+    def _has_no_shift(self) -> bool:
+        return all(isinstance(shift, float) and shift == 0 for shift in jax.tree.leaves(self.shift))
 
     def _unshifted_product(self, vector: PyTree) -> PyTree:
         return checked_like("operator(v)", self._matvec(vector), vector, "v")
@@ -114,7 +116,12 @@ class Operator(LinearOperator):
 
     def _working_shift(self) -> PyTree:
         """Return the shift as arrays that broadcast against the working form."""
-        return trees.cast_like(self.shift, jax.eval_shape(trees.to_real, self.like))
+
+        def widened(shift: ArrayLike, leaf: Array) -> Array:
+            array = jnp.asarray(shift, jnp.finfo(trees.widened_dtype(leaf)).dtype)
+            return array[..., None] if array.ndim and trees.is_complex(leaf) else array
+
+        return jax.tree.map(widened, self.shift, self.like)
 
     def _flat_shift(self) -> Array:
         zeros = trees.zeros_like(trees.to_real(self.like))
@@ -140,6 +147,14 @@ class Operator(LinearOperator):
         if self._is_streamed:
             return fn(self, argument, 0)
         return compiled(lambda: fn(self, argument, 0))()
+
+    def _for_each_batch(self, fn: Callable[["Operator"], PyTree]) -> list[PyTree]:
+        """Return what `fn` gives for the operator of each batch."""
+        return [compiled(lambda: fn(self))()]
+
+    def _in_full_precision(self) -> "Operator":
+        """Return the operator with its model traced under `full_precision`."""
+        return self
 
     def _expansion(self) -> Expansion:
         """Return the Gauss-Newton structure that preconditioners are built from."""
@@ -175,6 +190,11 @@ class _Combination(Operator):
 
     def _unshifted_gram(self, vectors: Sequence[PyTree]) -> Array:
         return _sum([trees.scale(c, term._unshifted_gram(vectors)) for c, term in self._terms])
+
+    def _in_full_precision(self) -> Operator:
+        exact = _Combination([(factor, term._in_full_precision()) for factor, term in self._terms])
+        exact.shift = self.shift
+        return exact
 
     def _summands(self) -> list[tuple[ArrayLike, Operator]]:
         return [(c * d, inner) for c, term in self._terms for d, inner in term._summands()]

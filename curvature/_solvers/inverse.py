@@ -1,5 +1,6 @@
 """The inverse of an operator, differentiated implicitly."""
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -10,18 +11,23 @@ from jax.typing import ArrayLike
 
 from curvature._core import trees
 from curvature._core.linearize import LinearMap
+from curvature._core.precision import full_precision
 from curvature._core.trees import PyTree
 from curvature._core.validation import checked_like
 from curvature._operators.operator import Operator, as_symmetric, loops_for
 from curvature._solvers import units
 from curvature._solvers.cg import Status, checked_preconditioner, conjugate_gradient
+from curvature._solvers.direct import Direct, direct_solver
 from curvature._solvers.implicit import solve_implicitly
 from curvature._solvers.stopping import Residual
+from curvature.preconditioners._exact import with_dense_products
 
 # A solution that rounding moves by more than this fraction has fewer than two digits.
 _MAX_CORRECTION = 0.01
 # Forming this many rows takes about as many products as finding the units and iterating.
 _MAX_FACTORED_SIZE = 64
+# Few solves take fewer products than this, so a factorization that costs no more is made at once.
+_FEW_PRODUCTS = 100
 
 
 def inverse(
@@ -35,10 +41,13 @@ def inverse(
     """Return the operator b ↦ A⁻¹b for a positive definite A, such as `G.damped(1e-3)`.
 
     Each product is a solve by `conjugate_gradient`, judged in the units in which A has a diagonal
-    near 1. Finding those takes 32 products. Without a preconditioner, a matrix of up to 64 rows is
-    formed instead, and its factors serve as one. A solve that fails is tried once more, with the
-    diagonal as the preconditioner. If that fails too, or if rounding leaves fewer than two digits,
-    the result is NaN: add damping, precondition, or use float64.
+    near 1. Finding those takes 32 products. Without a preconditioner, exact factors serve as one
+    for a matrix of up to 64 rows, and for a Gauss-Newton or Fisher matrix whose Jacobian and
+    smaller side fit in 512 MiB. Where those would take long, CG first gets as long without them.
+
+    A solve that fails is tried once more, with the diagonal as the preconditioner. If that fails
+    too, or if rounding leaves fewer than two digits, the result is NaN: add damping, precondition,
+    or use float64. A model's products run in full precision.
 
     Derivatives with respect to b, and to whatever A was built from, follow from
     d(A⁻¹b) = A⁻¹(db − dA·A⁻¹b): they cost one more solve, and keep none of the iterations. An
@@ -59,7 +68,7 @@ def inverse(
         >>> print(*jax.jit(jax.value_and_grad(solve))(2.0))  # 1/a and −1/a²
         0.5 -0.25
     """
-    matrix = as_symmetric(operator, like)
+    matrix = as_symmetric(operator, like)._in_full_precision()
     preconditioner = checked_preconditioner(preconditioner)
     rule = Residual(rtol=rtol, max_iterations=max_iterations)
 
@@ -71,9 +80,25 @@ def inverse(
     product = on_pairs(matrix._apply, "operator(v)")
     precondition = preconditioner and on_pairs(preconditioner, "preconditioner(r)")
 
+    is_small = matrix.shape[0] <= min(_MAX_FACTORED_SIZE, rule.max_iterations)
+    direct = None if preconditioner or is_small else direct_solver(matrix)
+
+    @full_precision()
+    def by_factors(b: PyTree, direct: Direct) -> PyTree:
+        dense = with_dense_products(matrix, direct.solver)
+        exact = on_pairs(direct.solver.inverse(None, dense), "preconditioner(r)")
+        return _solve(on_pairs(dense._apply, "operator(v)"), b, exact, rule)
+
     def solve(b: PyTree) -> PyTree:
-        with loops_for(matrix):
-            return _solve(product, b, precondition, rule)
+        if direct is None:
+            with loops_for(matrix):
+                return _solve(product, b, precondition, rule)
+        if direct.products <= _FEW_PRODUCTS:
+            return by_factors(b, direct)
+        # CG gets the time of the factorization, so the two take at most twice that of the better.
+        budget = min(direct.products, rule.max_iterations)
+        x = _solve(product, b, None, dataclasses.replace(rule, max_iterations=budget), attempts=1)
+        return lax.cond(trees.all_finite(x), lambda: x, lambda: by_factors(b, direct))
 
     def matvec(b: PyTree) -> PyTree:
         b = trees.to_real(b)
@@ -117,7 +142,9 @@ def _prepare(
     return trees.unflatten(scales, b), trees.unflatten(is_empty, b), substitute
 
 
-def _solve(product: LinearMap, b: PyTree, given: LinearMap | None, rule: Residual) -> PyTree:
+def _solve(
+    product: LinearMap, b: PyTree, given: LinearMap | None, rule: Residual, attempts: int = 2
+) -> PyTree:
     """Solve (SAS)y = Sb for x = Sy, and then once more for what a fresh product finds missing."""
     scales, is_empty, first_choice = _prepare(product, b, given, rule.max_iterations)
     is_singular = trees.norm(trees.multiply(is_empty, b)) > 0
@@ -144,7 +171,7 @@ def _solve(product: LinearMap, b: PyTree, given: LinearMap | None, rule: Residua
 
     no = jnp.zeros_like(target, bool)
     start = _Carry(trees.zeros_like(b), no, no.astype(jnp.int32), no)
-    end = lax.while_loop(lambda c: ~c.is_solved & (c.failures < 2), improve, start)
+    end = lax.while_loop(lambda c: ~c.is_solved & (c.failures < attempts), improve, start)
     solution = trees.multiply(scales, end.solution)
     is_right = end.is_solved & ~is_singular & trees.all_finite(solution)
     return trees.scale(jnp.where(is_right, 1, jnp.nan), solution)

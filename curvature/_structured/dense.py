@@ -9,6 +9,7 @@ from jax import Array
 from jax.scipy.linalg import cho_solve, solve_triangular
 
 from curvature._core import sharding, trees
+from curvature._core.precision import full_precision
 from curvature._core.trees import PyTree
 from curvature._operators.linear_operator import MAX_DENSE_SIZE
 from curvature._operators.operator import Operator, over_batches
@@ -18,12 +19,14 @@ from curvature._structured.form import Form, like_and_shift
 _LEAST_PIVOT = 16
 
 
+@full_precision()
 def dense_form(operator: Operator, *, key: Array | None = None) -> Form:
     """Return the exact matrix of an operator as a `Form`. More than 16,384 rows are refused.
 
     For p rows it costs p products, in one pass over a `Dataset`, and holds 2p² numbers. Each new
     damping costs a Cholesky factorization, which fails if the damping is lost in the rounding of a
-    singular matrix. `key` is not used: it lets all four forms be called alike.
+    singular matrix. The model's products run in full precision. `key` is not used: it lets all four
+    forms be called alike.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -44,7 +47,9 @@ def dense_form(operator: Operator, *, key: Array | None = None) -> Form:
     def matrix_of(term: Operator, *_: object) -> Array:
         return Operator(term._unshifted_product, like=like)._built_from(term).to_dense()
 
-    matrix = over_batches(operator, matrix_of, jnp.zeros((size, size), trees.scalar_dtype(like)))
+    matrix = over_batches(
+        operator._in_full_precision(), matrix_of, jnp.zeros((size, size), trees.scalar_dtype(like))
+    )
     return DenseForm(like, shift, (matrix + matrix.T) / 2, None)._factored()
 
 

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from curvature._core import trees
@@ -66,6 +67,11 @@ class Form(Operator, abc.ABC):
     def _shift_arrays(self) -> list[Array]:
         return jax.tree.leaves(self._working_shift())
 
+    def _variance_along(self, vector: PyTree) -> Array:
+        """Return vᵀK⁻¹v, for the working form."""
+        whitened = self._whiten(vector)
+        return trees.dot(whitened, whitened)
+
     @abc.abstractmethod
     def _product(self, vector: PyTree) -> PyTree:
         """Multiply by K without its shift. This and the next two take the working form."""
@@ -91,6 +97,12 @@ def like_and_shift(operator: Operator) -> tuple[PyTree, PyTree]:
             "the result of gauss_newton, or wrap a function in Operator(fn, like=params)."
         )
     return operator.like, operator._working_shift()
+
+
+def is_uniform(shift: PyTree) -> bool:
+    """Tell whether all leaves were given the very same scalar, which holds under `jit` too."""
+    first, *others = jax.tree.leaves(shift)
+    return jnp.ndim(first) == 0 and all(other is first for other in others)
 
 
 def built_by(form: Callable[..., Form], operator: Operator, key: Array) -> Form:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -113,6 +114,15 @@ class KroneckerForm(Form):
 
     def _determined(self) -> Array:
         return self._sum(lambda values, shift: values / (values + shift))
+
+    def _shifted(self, shift: PyTree) -> Self:
+        for each, bases in zip(jax.tree.leaves(shift), self.bases, strict=True):
+            if jnp.ndim(each) and any(basis is not None for basis in bases):
+                raise ValueError(
+                    "The Kronecker form rotates a leaf's entries, so it takes one prior_precision "
+                    "for each leaf. For one for each parameter, leave form out, or use another."
+                )
+        return super()._shifted(shift)
 
     def _inverse_roots(self) -> list[Array]:
         return jax.tree.map(lax.rsqrt, trees.add(self.values, self._shift_arrays()))

@@ -1,7 +1,7 @@
 """The top of the spectrum, from a random sketch."""
 
 import dataclasses
-from typing import Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,14 +9,16 @@ from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 from jax.typing import ArrayLike
 
-from curvature._core import sharding, trees
+from curvature._core import trees
 from curvature._core.basis import PRODUCTS_AT_ONCE, side_by_side
 from curvature._core.closures import compiled
 from curvature._core.probes import gaussian_like
+from curvature._core.stacks import cross, mix
 from curvature._core.trees import PyTree
 from curvature._core.validation import MEMORY_BUDGET, check_memory, checked_count
 from curvature._operators.operator import Operator, over_batches
-from curvature._structured.form import Form, like_and_shift
+from curvature._structured.form import Form, is_uniform, like_and_shift
+from curvature._structured.rows import rows_form
 
 # Each product that runs beside others holds its own activations. That pays only for a model too
 # small to keep the processor busy, so together their vectors have at most this many entries.
@@ -44,7 +46,7 @@ def low_rank(
 
     def factors(probes: PyTree, sketch: PyTree) -> tuple[PyTree, Array]:
         basis, values = nystrom(probes, sketch)
-        core = jnp.linalg.eigvalsh(sharding.automatic(_cross, probes, sketch))
+        core = jnp.linalg.eigvalsh(cross(probes, sketch))
         is_semidefinite = core[0] >= -(trees.own_epsilon(like) ** 0.5) * core[-1]
         return _orthonormal(basis, values), jnp.where(is_semidefinite, values, jnp.nan)
 
@@ -80,8 +82,11 @@ class LowRankForm(Form):
     def _determined(self) -> Array:
         return jnp.sum(self.values / (self.values + self._damping))
 
-    def _shifted(self, shift: PyTree) -> Self:
-        return super()._shifted(_evened(shift))
+    def _shifted(self, shift: PyTree) -> Any:
+        if is_uniform(shift):
+            return super()._shifted(shift)
+        rows = jnp.sqrt(self.values)[:, None] * jax.vmap(trees.flatten)(self.basis)
+        return rows_form(self.like, rows)._shifted(trees.add(self.shift, shift))
 
     @property
     def _damping(self) -> Array:
@@ -113,15 +118,15 @@ def nystrom(probes: PyTree, sketch: PyTree) -> tuple[PyTree, Array]:
     # Y is brought near 1 before it is squared.
     unit = trees.magnitude(sketch)
     sketch = trees.scale(1 / unit, sketch)
-    root, _ = _by_inverse_root(sketch, sharding.automatic(_cross, probes, sketch))
-    basis, values = _by_inverse_root(root, sharding.automatic(_cross, root, root))
+    root, _ = _by_inverse_root(sketch, cross(probes, sketch))
+    basis, values = _by_inverse_root(root, cross(root, root))
     return basis, unit * values
 
 
 def along_basis(basis: PyTree, weights: Array, rest: ArrayLike, vector: PyTree) -> PyTree:
     """Return (U diag(weights) Uᵀ + rest·I) v."""
     coefficients = weights * jax.vmap(trees.dot, (0, None))(basis, vector)
-    return trees.add_scaled(_mix(coefficients, basis), rest, vector)
+    return trees.add_scaled(mix(coefficients, basis), rest, vector)
 
 
 def _well_conditioned(probes: PyTree) -> PyTree:
@@ -142,25 +147,10 @@ def _evened(shift: PyTree) -> PyTree:
 
 def _orthonormal(basis: PyTree, values: Array) -> PyTree:
     """Remove what rounding left of the strong vectors in the weak ones, as Gram-Schmidt would."""
-    gram = sharding.automatic(_cross, basis, basis) + jnp.diag(values == 0).astype(values.dtype)
+    gram = cross(basis, basis) + jnp.diag(values == 0).astype(values.dtype)
     factor = jnp.linalg.cholesky(jnp.flip(gram))
     identity = jnp.eye(len(values), dtype=values.dtype)
-    return _mix(jnp.flip(solve_triangular(factor, identity, lower=True)), basis)
-
-
-def _cross(lefts: PyTree, rights: PyTree) -> Array:
-    """Return all inner products of two stacks of pytrees."""
-    dtype = trees.scalar_dtype(lefts)
-
-    def contract(left: Array, right: Array) -> Array:
-        axes = list(range(1, left.ndim))
-        return trees.contract(left, right, (axes, axes)).astype(dtype)
-
-    return sum(jax.tree.leaves(jax.tree.map(contract, lefts, rights)), jnp.zeros((), dtype))
-
-
-def _mix(coefficients: Array, stack: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: trees.contract(coefficients.astype(x.dtype), x), stack)
+    return mix(jnp.flip(solve_triangular(factor, identity, lower=True)), basis)
 
 
 def _by_inverse_root(stack: PyTree, matrix: Array) -> tuple[PyTree, Array]:
@@ -168,4 +158,4 @@ def _by_inverse_root(stack: PyTree, matrix: Array) -> tuple[PyTree, Array]:
     values, vectors = jnp.linalg.eigh(matrix)
     is_signal = values > len(values) * trees.epsilon(stack) * values[-1]
     weights = jnp.where(is_signal, lax.rsqrt(jnp.where(is_signal, values, 1)), 0)
-    return _mix(weights[:, None] * vectors.T, stack), jnp.where(is_signal, values, 0)
+    return mix(weights[:, None] * vectors.T, stack), jnp.where(is_signal, values, 0)

@@ -6,7 +6,7 @@ import functools
 import importlib.util
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -15,17 +15,18 @@ from jax.typing import ArrayLike
 
 from curvature._core import trees
 from curvature._core.closures import compiled, compiled_by_shape
+from curvature._core.precision import full_precision
 from curvature._core.problem import call_loss, checked_loss, without_aux
 from curvature._core.split import AxisName, example_counts, map_examples
 from curvature._core.trees import PyTree
 from curvature._operators.dataset import Dataset, check_keeps_order, joined_over, progress_bar
 from curvature._operators.matrices import gauss_newton
-from curvature._operators.operator import loops_for
+from curvature._operators.operator import Operator, loops_for
 from curvature._operators.output_space import jacobian
 from curvature._solvers.cg import Status, conjugate_gradient
+from curvature._solvers.recycling import Directions, Solve, no_directions, solve_and_keep
 from curvature._solvers.stopping import Residual
 from curvature._structured.form import Form, built_by
-from curvature._structured.kronecker import kronecker
 
 # Rounding keeps a fresh residual above CG's own. Beyond this, it has left fewer than two digits.
 _MAX_ROUNDING = 0.01
@@ -52,6 +53,7 @@ class Influence:
     iterations: Array
 
 
+@full_precision()
 def influence(
     forward_fn: Callable[..., PyTree],
     loss_fn: Callable[..., Any],
@@ -61,7 +63,7 @@ def influence(
     queries: PyTree,
     key: Array,
     damping: ArrayLike = 1e-3,
-    form: Callable[..., Form] | None = kronecker,
+    form: Callable[..., Form] | Literal["recycled"] | None = "recycled",
     rtol: ArrayLike = 1e-6,
     max_iterations: int = 1000,
     progress: bool | None = None,
@@ -73,9 +75,9 @@ def influence(
     """Return the influence of each training example on each query's loss (Koh and Liang, 2017).
 
     ℓ is what `loss_fn` returns for an example alone, and G the mean of the examples' Gauss-Newton
-    matrices, weighted if the loss is (total, weight). Each query costs a preconditioned solve and a
-    tangent pass over the data. No example's gradient is formed. A solve that does not converge
-    gives a warning, except under `jit`. The other options are those of `gauss_newton`.
+    matrices, weighted if the loss is (total, weight). Each query costs a solve and a tangent pass
+    over the data, in full precision. No example's gradient is formed. A solve that does not
+    converge gives a warning, except under `jit`. The other options are those of `gauss_newton`.
 
     Args:
         forward_fn: `(params, batch) -> outputs`, each with the examples on its leading axis.
@@ -85,8 +87,10 @@ def influence(
         queries: Examples of the same kind. With `axis_name`, every device has all of them.
         key: For the form.
         damping: Added to G. Include the weight decay of the training.
-        form: One of the four forms, or another function `(operator, key=) -> Form`, to precondition
-            with. None is plain CG. It changes the cost, not the answer.
+        form: What speeds up the solves. It changes the cost, not the answer. "recycled" keeps up to
+            256 MiB of search directions, which no later iteration or query searches again. One of
+            the four forms, or another function `(operator, key=) -> Form`, preconditions CG. None
+            is plain CG.
         rtol: A solve stops when ‖b − Ax‖ ≤ rtol·‖b‖.
         max_iterations: The budget of each solve.
         progress: Whether to show a bar, which needs tqdm. None shows one after 5 seconds if it can.
@@ -94,8 +98,7 @@ def influence(
     rule = Residual(rtol=rtol, max_iterations=max_iterations)
     check_keeps_order(batch, "a column")
     check_keeps_order(queries, "a row")
-    if not isinstance(queries, Dataset):
-        _count_examples(queries, "queries")
+    count = _count_queries(queries)
     loss_fn = without_aux(loss_fn) if has_aux else loss_fn
     by_example = functools.partial(_totals_and_weights, loss_fn, context)
     options: dict[str, Any] = {"context": context, "microbatch_size": microbatch_size}
@@ -121,22 +124,24 @@ def influence(
     matrix = gauss_newton(
         forward_fn, mean_loss, params, batch=batch, damping=damping, axis_name=axis_name, **options
     )
-    solve = (lambda r: r) if form is None else compiled_by_shape(built_by(form, matrix, key).solve)
+    directions = precondition = None
+    if form == "recycled":
+        directions = no_directions(trees.to_real(matrix.like), count * rule.max_iterations)
+    elif form is not None:
+        precondition = compiled_by_shape(built_by(form, matrix, key).solve)
 
-    def answer(report: Callable[[Array], None], queries: PyTree, index: Array) -> Influence:
-        def precondition(residual: PyTree) -> PyTree:
-            report(index)
-            return solve(residual)
-
+    def answer(
+        report: Callable[[Array], None], queries: PyTree, kept: Directions | None, index: Array
+    ) -> tuple[Directions | None, Influence]:
         b = gradient(index, queries)
-        result = conjugate_gradient(matrix, b, preconditioner=precondition, stopping_rule=rule)
+        result, kept = _solve(matrix, b, kept, precondition, rule, lambda: report(index))
         missing, norm = trees.norm(trees.subtract(b, matrix(result.solution))), trees.norm(b)
         residual = missing / jnp.where(norm == 0, 1, norm)
         converged = (result.status == Status.CONVERGED) & (residual <= rtol + _MAX_ROUNDING)
         values = joined_over(batch, functools.partial(slopes, result.solution))
         # CG's last finite iterate would pass for an answer.
         values = jnp.where(result.status == Status.NON_FINITE, jnp.nan, values)
-        return Influence(
+        return kept, Influence(
             values=values,
             residual_norms=residual,
             converged=converged,
@@ -144,15 +149,18 @@ def influence(
         )
 
     def answer_all(queries: PyTree) -> Influence:
+        nonlocal directions
         count = _count_examples(queries, "queries")
         # Under the caller's jit, the work would begin only after the bar has closed.
         is_traced = isinstance(jnp.zeros(()), jax.core.Tracer) or axis_name is not None
         with _reporter(False if is_traced else progress, count) as report, loops_for(matrix):
 
-            def run() -> Influence:
-                return lax.map(functools.partial(answer, report, queries), jnp.arange(count))
+            def run() -> tuple[Directions | None, Influence]:
+                step = functools.partial(answer, report, queries)
+                return lax.scan(step, directions, jnp.arange(count))
 
-            return run() if matrix._is_streamed else compiled(run)()
+            directions, scores = run() if matrix._is_streamed else compiled(run)()
+        return scores
 
     scores = joined_over(queries, answer_all)
     if not isinstance(scores.converged, jax.core.Tracer) and not scores.converged.all():
@@ -160,9 +168,38 @@ def influence(
             f"The solves of {int((~scores.converged).sum())} queries did not converge, with "
             f"relative residuals up to {scores.residual_norms.max():.2g}. Raise damping or "
             "max_iterations, or use float64.",
-            stacklevel=2,
+            stacklevel=3,
         )
     return scores
+
+
+def _solve(
+    matrix: Operator,
+    b: PyTree,
+    kept: Directions | None,
+    solve_form: Callable[[PyTree], PyTree] | None,
+    rule: Residual,
+    report: Callable[[], None],
+) -> tuple[Solve, Directions | None]:
+    if kept is not None:
+        like = matrix.like
+        on_pairs = Operator(
+            lambda x: trees.to_real(matrix._apply(trees.from_real(x, like))), like=trees.to_real(b)
+        )._built_from(matrix)
+        found, kept = solve_and_keep(on_pairs, trees.to_real(b), kept, rule, report)
+        return found._replace(solution=trees.from_real(found.solution, like)), kept
+
+    def precondition(residual: PyTree) -> PyTree:
+        report()
+        return solve_form(residual) if solve_form else residual
+
+    result = conjugate_gradient(matrix, b, preconditioner=precondition, stopping_rule=rule)
+    return Solve(result.solution, result.iterations, result.status), None
+
+
+def _count_queries(queries: PyTree) -> int:
+    batches = queries._read() if isinstance(queries, Dataset) else [queries]
+    return sum(_count_examples(each, "queries") for each in batches)
 
 
 def _totals_and_weights(

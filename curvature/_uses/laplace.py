@@ -8,24 +8,25 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
-from jax.typing import ArrayLike
 
 from curvature._core import trees
 from curvature._core.closures import compiled_by_shape
+from curvature._core.precision import full_precision
+from curvature._core.problem import Problem
 from curvature._core.split import AxisName
 from curvature._core.trees import PyTree
-from curvature._core.validation import check_nonnegative
+from curvature._core.validation import check_nonnegative, is_array
 from curvature._operators.dataset import check_keeps_order, joined_over
+from curvature._operators.fisher_losses import exact_fisher_loss
 from curvature._operators.matrices import fisher
-from curvature._structured.dense import dense_form
-from curvature._structured.form import Form, built_by
-from curvature._structured.kronecker import kronecker
+from curvature._operators.operator import Operator
+from curvature._structured.form import Form, built_by, is_uniform
+from curvature._uses.default_form import default_form, sizes_of
 from curvature._uses.prediction import predict
 from curvature.likelihoods import Likelihood
 
-# Up to here the dense form takes 128 MiB in float32, and the evidence seconds.
-_MAX_DEFAULT_DENSE_SIZE = 4096
 # The search takes fewer than ten steps as a rule.
 _MAX_STEPS = 50
 # A prior that rounding leaves less certain than this has fewer than two digits.
@@ -45,7 +46,7 @@ class Posterior:
 
     params: PyTree
     precision: Form
-    prior_precision: Array
+    prior_precision: PyTree
     _context: Any
     _forward_fn: Callable[..., PyTree] = dataclasses.field(metadata={"static": True})
     _microbatch_size: int | None = dataclasses.field(metadata={"static": True})
@@ -76,6 +77,7 @@ class Posterior:
         return compiled_by_shape(functools.partial(predict, *model, *options))
 
 
+@full_precision()
 def laplace(
     forward_fn: Callable[..., PyTree],
     likelihood: Likelihood,
@@ -83,15 +85,16 @@ def laplace(
     *,
     key: Array,
     batch: PyTree = None,
-    prior_precision: ArrayLike | None = None,
+    prior_precision: PyTree = None,
     form: Callable[..., Form] | None = None,
     context: Any = None,
     microbatch_size: int | None = None,
     axis_name: AxisName = None,
 ) -> Posterior:
-    """Return the posterior N(params, K⁻¹), with K ≈ F + prior_precision·I.
+    """Return the posterior N(params, K⁻¹), with K ≈ F + diag(prior_precision).
 
-    F is the Fisher matrix, summed over the examples. The other options are those of `gauss_newton`.
+    F is the Fisher matrix, summed over the examples. The model's products run in full precision.
+    The other options are those of `gauss_newton`.
 
     Args:
         forward_fn: `(params, batch) -> outputs`, which are the likelihood's parameters.
@@ -99,45 +102,45 @@ def laplace(
         params: The trained parameters. For a posterior over some, leave the others in `context`.
         key: For the form.
         batch: The training examples, as one batch or a `Dataset`.
-        prior_precision: Of the prior N(0, I / prior_precision). None takes the α that maximises the
-            evidence with `params` held fixed: p·log α − α‖params‖² − log det(F + α).
+        prior_precision: Of the prior N(0, 1 / prior_precision): a number, or a prefix tree of
+            `params` that holds numbers, or arrays with one for each parameter. None takes the α
+            that maximises the evidence at `params`: p·log α − α‖params‖² − log det(F + α).
         form: `dense_form`, `kronecker`, `low_rank`, `diagonal_form`, or another function
-            `(operator, key=) -> Form`. None is dense up to 4,096 parameters, and then Kronecker.
+            `(operator, key=) -> Form`. None is exact if the parameters or the outputs on all
+            examples number a few thousand at most. Beyond that it takes a random sketch if the data
+            determine fewer directions than that has rows, and else `kronecker`.
     """
-    if prior_precision is not None:
-        check_nonnegative("prior_precision", prior_precision)
-    matrix = fisher(
-        forward_fn,
-        likelihood,
-        params,
-        batch=batch,
-        context=context,
-        reduction="sum",
-        microbatch_size=microbatch_size,
-        axis_name=axis_name,
-    )
+    options: dict[str, Any] = {"context": context, "reduction": "sum", "axis_name": axis_name}
+
+    def in_parts(size: int | None) -> Operator:
+        size = min(filter(None, (size, microbatch_size))) if size else microbatch_size
+        return fisher(forward_fn, likelihood, params, batch=batch, microbatch_size=size, **options)
+
+    def problem_on(batch: PyTree) -> Problem:
+        loss, size = exact_fisher_loss(likelihood, "sum"), microbatch_size
+        return Problem(forward_fn, loss, params, batch=batch, microbatch_size=size, **options)
+
+    matrix = in_parts(None)
+    params = matrix.like
+    by_leaf = None if prior_precision is None else _by_leaf(prior_precision, params)
     if form is None:
-        form = dense_form if matrix.shape[0] <= _MAX_DEFAULT_DENSE_SIZE else kronecker
-    undamped, params = built_by(form, matrix, key), matrix.like
+        undamped = default_form(matrix, in_parts, sizes_of(problem_on, batch), by_leaf, key)
+    else:
+        undamped = built_by(form, matrix, key)
     shifts = jax.tree.leaves(undamped.shift)
     if any(not isinstance(x, jax.core.Tracer) and float(x) != 0 for x in shifts):
         raise ValueError(
             "form returned a damped matrix, to which laplace would add the prior. Return the form "
             "of the operator that it is given, and pass the damping as prior_precision."
         )
-    if prior_precision is None:
-        prior_precision = _best_prior(undamped, trees.norm(params))
-    prior = jnp.asarray(prior_precision, trees.scalar_dtype(params))
-    # A traced damping cannot be refused.
-    prior = jnp.where(trees.norm(shifts) == 0, prior, jnp.nan)
-    precision = undamped.shifted(prior)
-    is_sound = jnp.isfinite(precision.log_determinant())
+    is_one = by_leaf is None or is_uniform(by_leaf)
+    precision, prior, is_sound = _with_prior(undamped, params, prior_precision, by_leaf, is_one)
     if not isinstance(is_sound, jax.core.Tracer) and not is_sound:
         warnings.warn(
             "The posterior is not finite. Either the model or the data hold NaN, or the evidence "
             "has no maximum, as when params are zero, or the prior is lost in the rounding of the "
             "Fisher matrix. Use float64, or pass a larger prior_precision.",
-            stacklevel=2,
+            stacklevel=3,
         )
     return Posterior(
         params=params,
@@ -149,7 +152,48 @@ def laplace(
     )
 
 
-@jax.jit
+def _by_leaf(prior: PyTree, params: PyTree) -> PyTree:
+    """Return a scalar or an array of its own shape for each leaf of the parameters."""
+    try:
+        spread = jax.tree.broadcast(prior, params)
+    except ValueError as error:
+        raise ValueError(
+            "prior_precision is no prefix tree of params. Pass a number, or a tree like params "
+            f"that holds numbers or arrays. JAX said: {error}"
+        ) from error
+
+    def checked(path: jax.tree_util.KeyPath, value: Any, leaf: Array) -> Any:
+        name = "prior_precision" + jax.tree_util.keystr(path)
+        if not is_array(value) or not value.ndim:
+            check_nonnegative(name, value)
+            return value
+        if not isinstance(value, jax.core.Tracer):
+            for extreme in np.min(np.asarray(value)), np.max(np.asarray(value)):
+                check_nonnegative(f"An entry of {name}", extreme)
+        if value.shape != leaf.shape:
+            raise ValueError(
+                f"{name} has shape {value.shape}, but that leaf of params has shape {leaf.shape}. "
+                "Pass one number for the leaf, or an array of its shape."
+            )
+        return value
+
+    return jax.tree.map_with_path(checked, spread, params)
+
+
+@functools.partial(jax.jit, static_argnums=4)
+def _with_prior(
+    form: Form, params: PyTree, prior: PyTree, by_leaf: PyTree, is_one: bool
+) -> tuple[Form, PyTree, Array]:
+    """Return the posterior's precision, the prior's as it was given, and whether they exist."""
+    if prior is None:
+        prior = _best_prior(form, trees.norm(params))
+    # A traced damping cannot be refused.
+    spoiler = jnp.where(trees.norm(form.shift) == 0, 0, jnp.nan).astype(trees.scalar_dtype(params))
+    prior, by_leaf = jax.tree.map(lambda x: spoiler + x.astype(spoiler.dtype), (prior, by_leaf))
+    precision = form.shifted(jax.tree.leaves(prior)[0]) if is_one else form._shifted(by_leaf)
+    return precision, prior, jnp.isfinite(precision.log_determinant())
+
+
 def _best_prior(form: Form, norm: Array) -> Array:
     """Solve α‖params‖² = Σ λ / (λ + α), MacKay's condition for the maximum of the evidence.
 

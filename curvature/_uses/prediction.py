@@ -11,6 +11,7 @@ from curvature._core import sharding, trees
 from curvature._core.basis import PRODUCTS_AT_ONCE, images_of_basis, shaped_as
 from curvature._core.convolutions import with_fast_convolutions
 from curvature._core.linearize import linearize
+from curvature._core.precision import full_precision
 from curvature._core.probes import gaussian_like
 from curvature._core.problem import Outputs, Problem
 from curvature._core.split import Part, example_counts, map_examples, varying_as
@@ -23,6 +24,7 @@ _ENTRIES_AT_ONCE = 2**22
 _MAX_ROWS_AT_ONCE = 256
 
 
+@full_precision()
 def predict(
     forward_fn: Callable[..., PyTree],
     params: PyTree,
@@ -48,8 +50,7 @@ def predict(
         model = linearize(lambda params: problem.forward(params, batch), problem.params)
 
         def variance(unit: Outputs) -> Array:
-            whitened = precision._whiten(model.pull(unit))
-            return trees.dot(whitened, whitened)
+            return precision._variance_along(model.pull(unit))
 
         entries = images_of_basis(variance, model.value, min(rows_at_once, PRODUCTS_AT_ONCE))
         return shaped_as(entries[:, 0], model.value), model.push(probe)

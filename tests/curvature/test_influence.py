@@ -11,6 +11,7 @@ import pytest
 import scipy.special
 
 import curvature
+from curvature._solvers import recycling
 from tests import oracles, parallel
 from tests.oracles import assert_close, normal
 
@@ -56,6 +57,31 @@ def test_influence_matches_a_dense_solve():
     found = jax.jit(scores)()
     assert_close(found.values, exact(), TOLERANCE)
     assert found.converged.all() and (found.residual_norms < 1e-6).all()
+    # G has the rank 20 × 3, and each query adds one direction outside of its range.
+    assert found.iterations.sum() <= 60 + 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("room", [0, 5, 40])
+def test_solves_go_on_when_the_room_for_directions_is_used_up(room, monkeypatch):
+    monkeypatch.setattr(recycling, "_MAX_BYTES", 2 * room * oracles.flat(PARAMS).nbytes)
+    found, plain = scores(), scores(form=None)
+    assert_close(found.values, exact(), TOLERANCE)
+    assert found.converged.all() and found.iterations[0] <= plain.iterations[0]
+
+
+@pytest.mark.slow
+def test_complex_parameters_have_the_influence_of_their_real_pairs():
+    def values(forward_fn, params):
+        options = dict(batch=TRAIN, queries=QUERIES, key=KEY)
+        return curvature.influence(forward_fn, parallel.mean_loss, params, **options).values
+
+    def forward_fn(weights, batch):
+        return jnp.real(jnp.sin(batch["x"] @ weights))
+
+    pair = normal(0, 2, 6, 4) / 4
+    expected = values(lambda pair, batch: forward_fn(pair[0] + 1j * pair[1], batch), pair)
+    assert_close(values(forward_fn, pair[0] + 1j * pair[1]), expected, TOLERANCE)
 
 
 @pytest.mark.slow
@@ -66,9 +92,10 @@ def test_influence_matches_a_dense_solve():
         {"loss_fn": lambda *args: (parallel.mean_loss(*args), None), "has_aux": True},
         {"form": curvature.dense_form},
         {"form": curvature.low_rank},
+        {"form": curvature.kronecker},
         {"form": None},
     ],
-    ids=["sum_in_micro_batches", "aux", "dense", "low_rank", "plain"],
+    ids=["sum_in_micro_batches", "aux", "dense", "low_rank", "kronecker", "plain"],
 )
 def test_the_values_do_not_depend_on_how_they_are_computed(options):
     assert_close(scores(**options).values, exact(), TOLERANCE)
@@ -144,10 +171,14 @@ def test_nan_in_the_data_gives_nan():
 
 @pytest.mark.slow
 def test_memory_does_not_grow_with_examples_times_parameters():
-    params, batch = parallel.make_params(hidden=200), parallel.make_batch(20_000)
-    program = jax.jit(functools.partial(scores, microbatch_size=100)).lower(params, batch).compile()
-    all_gradients = 20_000 * oracles.flat(params).nbytes
-    assert program.memory_analysis().temp_size_in_bytes < all_gradients / 20
+    def temporaries(examples):
+        inputs = params, parallel.make_batch(examples)
+        program = jax.jit(functools.partial(scores, microbatch_size=100)).lower(*inputs).compile()
+        return program.memory_analysis().temp_size_in_bytes
+
+    params = parallel.make_params(hidden=200)
+    added_gradients = 20_000 * oracles.flat(params).nbytes
+    assert temporaries(21_000) - temporaries(1000) < added_gradients / 100
 
 
 def test_a_shuffled_dataset_and_a_query_without_its_axis_are_refused():

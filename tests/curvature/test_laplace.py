@@ -11,6 +11,7 @@ import scipy.optimize
 
 import curvature
 from curvature import likelihoods
+from curvature._uses import default_form
 from tests import oracles, parallel
 from tests.oracles import assert_close, flat, normal
 
@@ -171,13 +172,167 @@ def test_devices_give_the_same_posterior(mode):
     assert_close(found, jax.jit(results)(params, batch))
 
 
+def wide_regression(examples, features, rank):
+    """Return inputs with a falling spectrum, test inputs, and weights."""
+    mixing = normal(0, rank, features) / np.arange(1, rank + 1)[:, None]
+    return normal(1, examples, rank) @ mixing, normal(2, 6, rank) @ mixing, normal(3, features)
+
+
+def exact_variances(x, x_test, prior):
+    precision = x.T @ x / NOISE + np.diag(np.broadcast_to(prior, x.shape[1]))
+    return np.diag(x_test @ np.linalg.solve(precision, x_test.T))
+
+
+def test_few_examples_give_exact_variances_in_float32_where_a_dense_matrix_would_fail():
+    x, prior = 10 * normal(0, 6, 5000), 1e-2
+    with jax.enable_x64(False):
+        predict = jax.jit(lambda w, x: regression(w, batch=x, prior_precision=prior).predict(x)[1])
+        variance = predict(jnp.ones(5000), x)
+        assert np.isnan(predict(jnp.ones(5000), 100 * x)).all()
+    kernel = x @ x.T / prior
+    assert_close(
+        variance, NOISE * np.diag(np.linalg.solve(kernel + NOISE * np.eye(6), kernel)), 1e-3
+    )
+
+
 @pytest.mark.slow
-def test_a_large_model_takes_the_kronecker_form_and_refuses_the_dense_one():
+@pytest.mark.parametrize("split", ["whole", "dataset"])
+def test_the_form_on_the_side_of_the_outputs_is_the_dense_one(split):
+    few = jax.tree.map(lambda leaf: leaf[:3], TRAIN)
+    pieces = [jax.tree.map(lambda leaf, s=s: leaf[s], few) for s in (slice(1), slice(1, 3))]
+    options = {"batch": curvature.Dataset(pieces), "microbatch_size": 1}
+    found = classification(**(options if split == "dataset" else {"batch": few}))
+    expected = classification(batch=few, form=curvature.dense_form)
+    assert type(found.precision) is not type(expected.precision)
+
+    def facts(posterior):
+        K = posterior.precision.damped(0.5)
+        draws = jax.vmap(K.sample_inverse)(jax.random.split(KEY, 20_000))
+        spread = jax.tree.map(lambda x: x.var(axis=0).sum(), draws)
+        exact = K.to_dense(), K.solve(PARAMS), K.log_determinant(), K.trace()
+        return spread, (posterior.prior_precision, posterior.predict(TEST)[1], *exact)
+
+    (spread, exact), (dense_spread, dense) = facts(found), facts(expected)
+    assert_close(spread, dense_spread, 0.03)
+    for one, other in zip(exact, dense, strict=True):
+        assert_close(one, other)
+
+
+@pytest.mark.slow
+def test_the_evidence_has_the_same_derivative_on_either_side():
+    def slope(form):
+        def log_determinant(variance):
+            options = dict(batch=X[:2], variance=variance, prior_precision=2.0, form=form)
+            return regression(np.ones(4), **options).precision.log_determinant()
+
+        return jax.jit(jax.grad(log_determinant))(NOISE)
+
+    assert_close(slope(None), slope(curvature.dense_form))
+
+
+@pytest.mark.parametrize(
+    ("examples", "form"),
+    [
+        (2, None),
+        *(
+            pytest.param(20, form, marks=pytest.mark.slow)
+            for form in (None, curvature.low_rank, curvature.diagonal_form)
+        ),
+    ],
+)
+def test_the_prior_may_differ_by_leaf_and_by_parameter(examples, form):
+    prior = {"first": 0.1 + normal(0, 3, 4) ** 2, "bias": 1e-3, "second": 30}
+    batch = jax.tree.map(lambda leaf: leaf[:examples], TRAIN)
+
+    @jax.jit
+    def fit():
+        posterior = classification(batch=batch, prior_precision=prior, form=form)
+        F = oracles.dense_gauss_newton(parallel.forward, parallel.summed_loss, PARAMS, batch)
+        J = oracles.dense_jacobian(parallel.forward, PARAMS, TEST)
+        return posterior.precision.to_dense(), posterior.predict(TEST)[1], F, J
+
+    K, variance, F, J = fit()
+    if form is curvature.diagonal_form:
+        F = classification(batch=batch, prior_precision=1, form=form).precision.to_dense()
+        F -= np.eye(len(F))
+    expected = F + np.diag(flat(jax.tree.map(lambda p, x: p + 0 * x, prior, PARAMS)))
+    assert_close(K, expected)
+    assert_close(variance, np.diag(J @ np.linalg.solve(expected, J.T)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("examples", [1, 12])
+def test_a_complex_parameter_shares_its_prior_between_its_parts(examples):
+    x, prior = X[:examples], np.array([0.5, 1, 2, 4])
+    posterior = regression(np.ones(4, complex), batch=x, prior_precision=prior)
+    assert_close(
+        posterior.precision.to_dense(), np.kron(x.T @ x / NOISE + np.diag(prior), np.eye(2))
+    )
+
+
+@pytest.mark.slow
+def test_a_flat_prior_on_some_parameters_is_taken_with_few_examples():
+    prior = np.array([0.0, 1, 1, 1])
+    variance = regression(np.ones(4), batch=X[:2], prior_precision=prior).predict(X_TEST)[1]
+    assert_close(variance, exact_variances(X[:2], X_TEST, prior))
+
+
+@pytest.mark.parametrize(
+    ("prior", "words"),
+    [
+        ({"first": 1.0}, "no prefix tree"),
+        ({"first": np.ones(3), "bias": 1, "second": 1}, r"\['first'\] has shape \(3,\)"),
+        ({"first": 1, "bias": -np.ones(4), "second": 1}, r"entry of prior_precision\['bias'\]"),
+    ],
+)
+def test_a_prior_that_does_not_fit_the_parameters_is_refused(prior, words):
+    with pytest.raises(ValueError, match=words):
+        jax.eval_shape(lambda: classification(prior_precision=prior))
+
+
+@pytest.fixture
+def small_budget(monkeypatch):
+    """Scale the default's choices down, to a sketch of about 130 rows for 400 parameters."""
+    monkeypatch.setattr(default_form, "_OPERATIONS", 4 * 10**7)
+    monkeypatch.setattr(default_form, "_LEAST_ROWS", 16)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("small_budget")
+@pytest.mark.parametrize("mode", ["dataset", "one_device", "shard_map", "explicit_batch"])
+def test_where_neither_side_is_small_a_sketch_gives_nearly_the_exact_variances(mode):
+    x, x_test, weights = wide_regression(1000, 400, rank=40)
+
+    def variances(weights, x, axis_name=None):
+        posterior = regression(weights, batch=x, prior_precision=1.0, axis_name=axis_name)
+        return posterior.predict(x_test)[1]
+
+    if mode == "dataset":
+        found = variances(weights, curvature.Dataset([x[:300], x[300:]]))
+    else:
+        mode = parallel.modes(4)[mode]
+        found = mode.run(functools.partial(variances, axis_name=mode.axis_name), weights, x)
+    # Each is a χ² of about 130 − 40 degrees of freedom, and the bias would be 130 / 90.
+    errors = np.log(found / exact_variances(x, x_test, 1.0))
+    assert np.abs(errors).max() < 0.5 and abs(errors.mean()) < 0.2
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("small_budget")
+@pytest.mark.parametrize("transform", [lambda fn: fn, jax.jit])
+def test_data_that_determine_more_than_the_sketch_holds_take_the_kronecker_form(transform):
+    x, x_test = normal(0, 4000, 400), normal(1, 6, 400)
+    predict = transform(lambda w: regression(w, batch=x).predict(x_test)[1])
+    assert_close(predict(np.ones(400)), exact_variances(x, x_test, 1.0), 0.2)
+
+
+@pytest.mark.slow
+def test_a_large_model_refuses_the_dense_form_and_kronecker_a_prior_for_each_parameter():
     weights, x = np.ones((130, 130)), normal(0, 5, 130)
-    posterior = regression(weights, batch=x)
-    assert max(leaf.size for leaf in jax.tree.leaves(posterior)) == weights.size
     with pytest.raises(ValueError, match="Use kronecker"):
         regression(weights, batch=x, form=curvature.dense_form)
+    with pytest.raises(ValueError, match="one prior_precision for each leaf"):
+        regression(weights, batch=x, form=curvature.kronecker, prior_precision=weights)
 
 
 @pytest.mark.slow
