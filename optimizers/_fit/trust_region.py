@@ -49,6 +49,7 @@ def converge(
     rtol: Array,
     watch: Watch,
     as_params: Callable[[Array], PyTree],
+    first_damping: float | None = None,
 ) -> Minimum:
     """Step until no step gains. `expand` gives the model about a point."""
 
@@ -90,7 +91,8 @@ def converge(
     is_valid = jnp.array(True) if box is None else box.contains(start)
     status = jnp.where(is_valid, RUNNING, Status.NON_FINITE).astype(jnp.int32)
     one = jnp.ones((), start.dtype)
-    first = _Carry(jnp.where(is_valid, start, jnp.nan), _FIRST_DAMPING * one, one, status)
+    damping = (first_damping or _FIRST_DAMPING) * one
+    first = _Carry(jnp.where(is_valid, start, jnp.nan), damping, one, status)
     end, steps, history, is_stopped = watch.run(
         lambda carry: carry.status == RUNNING, advance, first, like=start
     )
