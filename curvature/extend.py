@@ -31,6 +31,7 @@ from curvature._core.split import (
 )
 from curvature._core.tracing import entries_computed
 from curvature._core.trees import PyTree
+from curvature._linear import sparse
 from curvature._linear.budget import memory_budget
 from curvature._linear.cholesky import Symmetric
 from curvature._linear.products import Products, root_mean_squares
@@ -112,6 +113,7 @@ __all__ = [
     "signs",
     "sketch_rows",
     "solve_gradient",
+    "sparse",
     "trees",
     "triangle_by_products",
     "triangle_of",
