@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from curvature.extend import Triangle, column_norms, trees
 from optimizers._fit.gauss_newton import NULL, WEAK
-from optimizers._problems.losses import Weighing
+from optimizers._problems.losses import Loss, Squares, Weighing
 
 
 class Covariance(NamedTuple):
@@ -63,6 +63,15 @@ def covariance_from(system: Triangle, is_free: Array, epsilon: float) -> tuple[A
     least = jnp.where(is_graded, 0.3, 2 * NULL) * epsilon * jnp.maximum(values[0], 1)
     scales = jnp.where(is_free, 1 / norms, 0)[:, None]
     return scales * root, scales * jnp.where(is_null[None], axes.T / least, 0), jnp.sum(~is_null)
+
+
+def noise_of(
+    loss: Loss, weighing: Weighing, rows: Array, rank: Array, unit: Array, is_absolute: bool
+) -> Array:
+    if is_absolute and isinstance(loss, Squares):
+        return 1 / unit
+    # Outliers are not of the known size, so they may add to the errors, but never take from them.
+    return spread_of(weighing, rows, rank, 1 / unit if is_absolute else 0.0)
 
 
 def spread_of(weighing: Weighing, rows: Array, rank: Array, least: Array | float) -> Array:

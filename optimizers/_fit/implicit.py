@@ -22,11 +22,14 @@ def without_derivatives(compute: Callable[[], PyTree]) -> PyTree:
     return lax.stop_gradient(with_arrays_exposed(compute))()
 
 
-def with_derivatives(point: PyTree, gradient: Gradient, box: Box | None, status: Array) -> PyTree:
+def with_derivatives(
+    point: PyTree, gradient: Gradient, box: Box | None, status: Array, helper: Any = None
+) -> PyTree:
     """Return a minimum in working form, as a function of all that `gradient` and `box` hold.
 
     A free entry moves so that its gradient stays zero, and the others move with their bounds. If
-    the minimum was not found, the derivatives are NaN.
+    the minimum was not found, the derivatives are NaN. `helper` is None or a pytree, whose
+    `preconditioner()` is called only if a derivative is taken.
     """
 
     def on_bounds(moving: PyTree) -> PyTree:
@@ -38,7 +41,7 @@ def with_derivatives(point: PyTree, gradient: Gradient, box: Box | None, status:
 
     guard = where_singular(box, gradient, point)
     condition = with_arrays_exposed(gradient if box is None else on_bounds, point)
-    return _root(point, condition, status == Status.CONVERGED)
+    return _root(point, condition, status == Status.CONVERGED, helper)
 
 
 def where_singular(box: Box | None, fn: Callable[[PyTree], PyTree], point: PyTree) -> Box | None:
@@ -57,14 +60,14 @@ def where_singular(box: Box | None, fn: Callable[[PyTree], PyTree], point: PyTre
 
 # lax.custom_root would trace second derivatives in every fit, and some models have none.
 @jax.custom_jvp
-def _root(point: PyTree, condition: Gradient, is_found: Array) -> PyTree:
+def _root(point: PyTree, condition: Gradient, is_found: Array, helper: Any) -> PyTree:
     return point
 
 
 # A zero tangent that is spelled out would give NaN wherever a derivative in the data is infinite.
 @functools.partial(_root.defjvp, symbolic_zeros=True)
 def _root_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[PyTree, PyTree]:
-    point, (_, condition, is_found) = _root(*primals), primals
+    point, (_, condition, is_found, helper) = _root(*primals), primals
     arrays, structure = jax.tree.flatten(condition)
     changes = dict(enumerate(jax.tree.leaves(tangents[1])))
     changes = {i: change for i, change in changes.items() if not isinstance(change, SymbolicZero)}
@@ -75,5 +78,9 @@ def _root_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[PyTr
 
     _, drift = jax.jvp(condition_with, ({i: arrays[i] for i in changes},), (changes,))
     hessian = linearize(lambda x: (condition(x), None), point).push
-    inverse = curvature.inverse(hessian, like=point, rtol=trees.epsilon(point) ** 0.75)
+    rtol, guess = (
+        trees.epsilon(point) ** 0.75,
+        helper and lax.stop_gradient(helper).preconditioner(),
+    )
+    inverse = curvature.inverse(hessian, like=point, preconditioner=guess, rtol=rtol)
     return point, trees.scale(jnp.where(is_found, -1, jnp.nan), inverse(drift))

@@ -23,7 +23,9 @@ from curvature.extend import (
 )
 from optimizers._fit.columns import columns_of
 from optimizers._fit.gauss_newton import Linear
+from optimizers._fit.inputs import Layout
 from optimizers._fit.residuals import Residuals
+from optimizers._fit.sparse import sparse_jacobian
 from optimizers._problems.losses import Weighing
 
 MAX_FACTORED_PARAMETERS = 2048
@@ -40,8 +42,10 @@ class Jacobian(Protocol):
         """Return the derivatives of the residuals in this unit, weighted by `weighing.weights`."""
 
 
-def chosen_jacobian(residuals: Residuals, start: Array) -> Jacobian:
+def chosen_jacobian(residuals: Residuals, start: Array, layout: Layout) -> Jacobian:
     size, rows = len(start), jax.eval_shape(residuals.values, start).size
+    if in_blocks := sparse_jacobian(residuals, start, rows, layout):
+        return in_blocks
     if size > MAX_FACTORED_PARAMETERS:
         return ByProducts()
     counts = set(example_counts((residuals.batch, residuals.masks)).values())

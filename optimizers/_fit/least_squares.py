@@ -13,17 +13,19 @@ from jax.typing import ArrayLike
 from curvature.extend import PyTree, Triangle, linearize, trees, validation, varying_as
 from optimizers._fit import gauss_newton
 from optimizers._fit.columns import columns_of
-from optimizers._fit.covariance import Covariance, covariance_from, spread_of
+from optimizers._fit.covariance import Covariance, covariance_from, noise_of
 from optimizers._fit.implicit import where_singular, with_derivatives, without_derivatives
 from optimizers._fit.inputs import Layout, as_data, as_start, flat
-from optimizers._fit.jacobians import InParts, Jacobian, Whole, chosen_jacobian
+from optimizers._fit.jacobians import ByProducts, InParts, Jacobian, Whole, chosen_jacobian
 from optimizers._fit.local import Local
 from optimizers._fit.loops import Callback, Watch
 from optimizers._fit.recorded import Recorded
 from optimizers._fit.residuals import Residuals, checked_masks
 from optimizers._fit.result import LeastSquaresResult
+from optimizers._fit.solved import Solved
+from optimizers._fit.sparse import SPARSE_RTOL, InBlocks
 from optimizers._fit.trust_region import converge
-from optimizers._problems.bounds import Bounds, Box, checked_box, confined
+from optimizers._problems.bounds import Bounds, Box, checked_box
 from optimizers._problems.losses import Loss, Squares
 
 
@@ -44,8 +46,9 @@ def least_squares(
     """Find a local minimum of ½·Σ|r|², or of a robust loss, with its error bars.
 
     This is Levenberg-Marquardt's method. A step factors the Jacobian by QR, at about 2mp²
-    operations for m residuals and p parameters, and a large batch is factored in parts. With more
-    than 2,048 parameters the steps are solved by conjugate gradient, and there is no covariance.
+    operations for m residuals and p parameters, and a large batch is factored in parts. A large
+    Jacobian is held in blocks if the function indexes or slices its parameters; see docs/sparse.md.
+    Otherwise, steps with more than 2,048 parameters are solved by conjugate gradient.
 
     It works under `jit`, `vmap` and `shard_map`. The result can be differentiated in either mode,
     with respect to the batch, the bounds and all that `residual_fn` closes over, by the implicit
@@ -74,7 +77,8 @@ def least_squares(
             covariance is scaled by the reduced chi-square.
         max_steps: The budget.
         rtol: The fit ends once an undamped step promises less than rtol² of the cost. The default
-            is the square root of the rounding unit: 1.5e-8 in float64.
+            is the square root of the rounding unit: 1.5e-8 in float64. It is at least 1e-4 if the
+            Jacobian is held in blocks.
         callback: `(step, params, cost)`, called on the host after each step. True ends the fit.
         progress: Whether to print the cost after each step.
     """
@@ -85,7 +89,7 @@ def least_squares(
     watch = Watch(validation.checked_count("max_steps", max_steps), callback, progress)
     leaves, structure = jax.tree.flatten(as_data(batch))
     is_numeric = [validation.is_array(x) and x.dtype.kind not in "OSUM" for x in leaves]
-    arrays = {i: jnp.asarray(leaf) for i, leaf in enumerate(leaves) if is_numeric[i]}
+    arrays = {i: leaf for i, leaf in enumerate(leaves) if is_numeric[i]}
 
     def evaluate(point: Array, arrays: dict[int, Array]) -> PyTree:
         data = jax.tree.unflatten(structure, [arrays.get(i, x) for i, x in enumerate(leaves)])
@@ -93,15 +97,16 @@ def least_squares(
         return jax.tree.map(jnp.asarray, residual_fn(layout.argument(point), *arguments))
 
     if jax.sharding.get_abstract_mesh().manual_axes:
-        start = varying_as(start, (evaluate(start, arrays), box, where))
+        start = varying_as(start, (jax.jit(evaluate)(start, arrays), box, where))
     fn = Recorded(evaluate)
     first = jax.eval_shape(lambda: fn(start, arrays))
     masks, loss = checked_masks(where, first), loss or Squares()
     epsilon = trees.epsilon((like, first))
-    rtol = epsilon**0.5 if rtol is None else rtol
-    validation.check_nonnegative("rtol", rtol)
     residuals = Residuals(fn=fn, batch=arrays, masks=masks, loss=loss, epsilon=epsilon)
-    jacobian, box = chosen_jacobian(residuals, start), box and Box(*map(trees.flatten, box))
+    jacobian, box = chosen_jacobian(residuals, start, layout), box and Box(*map(trees.flatten, box))
+    if rtol is None:
+        rtol = max(epsilon**0.5, SPARSE_RTOL if isinstance(jacobian, InBlocks) else 0)
+    validation.check_nonnegative("rtol", rtol)
     return _fit(residuals, jacobian, start, box, rtol, layout, watch, bool(absolute_sigma))
 
 
@@ -116,25 +121,25 @@ def _fit(
     watch: Watch,
     absolute_sigma: bool,
 ) -> LeastSquaresResult:
-    def within(box: Box | None) -> Residuals:
-        return dataclasses.replace(residuals, fn=confined(residuals.fn, box))
-
-    expand = functools.partial(_local, within(box), jacobian)
     rtol = jnp.asarray(rtol, start.dtype)
-    found = without_derivatives(lambda: converge(expand, start, box, rtol, watch, layout.params))
+    expand = functools.partial(_local, residuals.within(box), jacobian, rtol)
+    loop = functools.partial(converge, expand, start, box, rtol, watch, layout.params)
+    found = without_derivatives(functools.partial(loop, getattr(jacobian, "first_damping", None)))
 
     def gradient(point: Array) -> Array:
         linear = linearize(lambda x: (residuals.values(x), None), point)
         return linear.pull_alone(residuals.weighed(point, jnp.ones_like(rtol))[1].gradient)
 
-    point = with_derivatives(found.point, gradient, box, found.status)
-    at_bound = jnp.zeros_like(point, bool) if box is None else box.touches(point)
+    at_bound = jnp.zeros_like(start, bool) if box is None else box.touches(found.point)
     # A model such as x·log x has no value on its bound, but only a limit.
-    defined, smooth = (within(where_singular(box, fn, point)) for fn in (residuals.cost, gradient))
-    covariance, errors = _covariance(smooth, jacobian, point, ~at_bound, absolute_sigma), None
-    if covariance is not None:
-        errors = covariance.errors()
-        errors = errors if box is None else jnp.where(at_bound & jnp.less(*box), jnp.nan, errors)
+    guards = [where_singular(box, fn, found.point) for fn in (residuals.cost, gradient)]
+    defined, smooth = map(residuals.within, guards)
+    solved = Solved(residuals, guards[1], jacobian, found.point, ~at_bound, absolute_sigma)
+    helper = solved if isinstance(jacobian, InBlocks) else None
+    point = with_derivatives(found.point, gradient, box, found.status, helper)
+    covariance: Covariance | Solved = dataclasses.replace(solved, point=point)
+    if not isinstance(jacobian, InBlocks | ByProducts):
+        covariance = _covariance(smooth, jacobian, point, ~at_bound, absolute_sigma)
     values = defined.fn(point, residuals.batch)
     return LeastSquaresResult(
         params=layout.params(point),
@@ -145,12 +150,13 @@ def _fit(
         at_bound=jax.tree.map(lambda flag: flag != 0, layout.params(at_bound.astype(point.dtype))),
         history=found.history,
         _covariance=covariance,
-        _standard_errors=None if errors is None else layout.params(errors),
+        _errors=covariance.errors() if isinstance(covariance, Covariance) else None,
+        _has_met_bound=at_bound if box is None else at_bound & jnp.less(*box),
         _flaw=without_derivatives(lambda: _flaw(smooth, jacobian, point)),
     )
 
 
-def _local(residuals: Residuals, jacobian: Jacobian, point: Array) -> Local:
+def _local(residuals: Residuals, jacobian: Jacobian, rtol: Array, point: Array) -> Local:
     values, weighing, unit = residuals.weighed(point)
 
     def evaluate(end: Array) -> tuple[Array, Array]:
@@ -158,26 +164,23 @@ def _local(residuals: Residuals, jacobian: Jacobian, point: Array) -> Local:
         return values, weighing.cost
 
     linear, none = jacobian.linearized(residuals, point, weighing, unit), jnp.zeros_like(unit)
-    return gauss_newton.local_model(
+    local = gauss_newton.local_model(
         linear, point, values, weighing.cost, unit, evaluate, residuals.epsilon, none
     )
+    return jacobian.adapted(local, rtol) if isinstance(jacobian, InBlocks) else local
 
 
 def _covariance(
     residuals: Residuals, jacobian: Jacobian, point: Array, is_free: Array, is_absolute: bool
-) -> Covariance | None:
+) -> Covariance:
     _, weighing, unit = residuals.weighed(point)
     unweighted = weighing._replace(weights=jnp.ones_like(weighing.weights))
     if isinstance(jacobian, InParts):
         jacobian = dataclasses.replace(jacobian, is_weighted=False)
     linear = jacobian.linearized(residuals, point, unweighted, unit)
-    if not isinstance(linear.system, Triangle):
-        return None
+    assert isinstance(linear.system, Triangle)
     root, blind, rank = covariance_from(linear.system, is_free, residuals.epsilon)
-    # Outliers are not of the known size, so they may add to the errors, but never take from them.
-    spread = spread_of(weighing, linear.rows, rank, 1 / unit if is_absolute else 0.0)
-    if is_absolute and isinstance(residuals.loss, Squares):
-        spread = 1 / unit
+    spread = noise_of(residuals.loss, weighing, linear.rows, rank, unit, is_absolute)
     is_finite = trees.all_finite((linear.system.matrix, weighing.cost))
     return Covariance(root, jnp.where(is_finite, blind, 0), jnp.where(is_finite, spread, jnp.nan))
 

@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from curvature.extend import PyTree, trees, validation
 from optimizers._fit.inputs import as_data
+from optimizers._problems.bounds import Box, confined
 from optimizers._problems.losses import Loss, Weighing, weigh
 
 
@@ -42,6 +43,9 @@ class Residuals:
         return [
             trees.to_real(x).astype(point.dtype).reshape(-1, 1 + trees.is_complex(x)) for x in kept
         ]
+
+    def within(self, box: Box | None) -> "Residuals":
+        return dataclasses.replace(self, fn=confined(self.fn, box))
 
     def values(self, point: Array) -> Array:
         return trees.flatten(self.blocks(point))

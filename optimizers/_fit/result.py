@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -12,8 +13,8 @@ from curvature.extend import PyTree, trees, validation
 from optimizers._fit.columns import columns_of
 from optimizers._fit.covariance import Covariance
 from optimizers._fit.inputs import Layout, flat
-from optimizers._fit.jacobians import MAX_FACTORED_PARAMETERS
 from optimizers._fit.recorded import full_precision
+from optimizers._fit.solved import Solved
 
 _MAX_PRINTED = 40
 # The covariance of more outputs would take over 2 GiB.
@@ -49,8 +50,10 @@ class LeastSquaresResult:
     residuals: PyTree
     at_bound: PyTree
     history: Array
-    _covariance: Covariance | None
-    _standard_errors: PyTree
+    _covariance: Covariance | Solved
+    # None if they are solved for on request.
+    _errors: Array | None
+    _has_met_bound: Array
     # The row of the first NaN or ∞ that counts, and its column in J or −1.
     _flaw: Array
 
@@ -61,7 +64,12 @@ class LeastSquaresResult:
         It is ∞ in the rows and columns of parameters that the data do not determine. Parameters on
         a bound count as constants, so theirs are zero.
         """
-        return self._for_each_fit(lambda fit: _if_computed(fit._covariance).matrix())
+        if self._has_met_bound.shape[-1] > _MAX_OUTPUTS:
+            raise ValueError(
+                f"The whole covariance is limited to {_MAX_OUTPUTS:,} parameters. Ask "
+                "covariance_of for a part of it."
+            )
+        return self._for_each_fit(lambda fit: fit._covariance.matrix())
 
     def covariance_of(self, fn: Callable[[PyTree], PyTree]) -> Array:
         """Return ∇fn·C·∇fnᵀ, the covariance of the flattened `fn(params)` to first order.
@@ -82,7 +90,9 @@ class LeastSquaresResult:
                     f"{_MAX_OUTPUTS:,}. Ask for some of them at a time."
                 )
             with full_precision():
-                return _if_computed(fit._covariance).matrix(columns_of(outputs, point)[0].T)
+                if isinstance(fit._covariance, Solved):
+                    return fit._covariance.matrix(jax.jacrev(outputs)(point))
+                return fit._covariance.matrix(columns_of(outputs, point)[0].T)
 
         return self._for_each_fit(of_one)
 
@@ -95,9 +105,15 @@ class LeastSquaresResult:
     def standard_errors(self) -> PyTree:
         """Like `params`: ∞ where undetermined, 0 where fixed, and NaN where a bound was met.
 
-        A complex entry holds the errors of its real and its imaginary part.
+        A complex entry holds the errors of its real and its imaginary part. If the Jacobian was
+        sparse or not held, each use costs a solve for each parameter.
         """
-        return _if_computed(self._standard_errors)
+
+        def of_one(fit: LeastSquaresResult) -> PyTree:
+            errors = fit._covariance.errors() if fit._errors is None else fit._errors
+            return Layout.of(fit.params).params(jnp.where(fit._has_met_bound, jnp.nan, errors))
+
+        return self._for_each_fit(of_one)
 
     def __repr__(self) -> str:
         leaves = jax.tree.leaves(self)
@@ -128,7 +144,8 @@ class LeastSquaresResult:
 
     def _table(self) -> list[str]:
         rows = [("parameter", "value", "standard error")]
-        errors, flags = map(jax.tree.leaves, (self._standard_errors, self.at_bound))
+        known = None if self._errors is None else self.standard_errors
+        errors, flags = map(jax.tree.leaves, (known, self.at_bound))
         for i, (path, leaf) in enumerate(jax.tree.leaves_with_path(self.params)):
             values, on_bound = np.asarray(leaf), np.asarray(flags[i])
             for place in range(min(values.size, _MAX_PRINTED + 1)):
@@ -142,15 +159,6 @@ class LeastSquaresResult:
             rows[_MAX_PRINTED + 1 :] = [("...", "", "")]
         first, second = (max(len(row[column]) for row in rows) for column in range(2))
         return [f"{name:{first}}  {value:>{second}}  {note}".rstrip() for name, value, note in rows]
-
-
-def _if_computed(errors: PyTree) -> PyTree:
-    if errors is None:
-        raise ValueError(
-            f"The covariance and the standard errors are limited to {MAX_FACTORED_PARAMETERS:,} "
-            "parameters. For more, take products from curvature.inverse of curvature.gauss_newton."
-        )
-    return errors
 
 
 def _entry(root: str, tree: PyTree, place: int) -> str:

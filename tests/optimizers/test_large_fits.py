@@ -60,14 +60,21 @@ def test_the_memory_of_a_large_fit_is_a_fraction_of_its_jacobian():
 
 
 @pytest.mark.slow
-def test_many_parameters_are_fitted_but_have_no_covariance():
+@pytest.mark.parametrize("is_coupled", [False, True])
+def test_many_parameters_are_fitted_and_have_a_covariance(is_coupled):
     target = normal(0, 3000)
+
+    def residuals(p):
+        errors = jnp.sinh(p) - target
+        # A reflection changes no cost, and makes every row read every parameter.
+        return errors - 2 * errors.mean() if is_coupled else errors
+
     found = optimizers.least_squares(
-        lambda p: jnp.sinh(p) - target, np.ones(3000), bounds=(0, None)
+        residuals, np.ones(3000), bounds=(0, None), absolute_sigma=True
     )
     assert found.status == Status.CONVERGED
     assert_close(found.params, np.arcsinh(target.clip(0)), 1e-7)
     assert len(str(found).splitlines()) < 50
-    for name in "covariance", "standard_errors":
-        with pytest.raises(ValueError, match="limited to 2,048 parameters"):
-            getattr(found, name)
+    errors = np.where(target > 0, 1 / np.hypot(1, target), np.nan)
+    np.testing.assert_allclose(found.standard_errors, errors, rtol=1e-6)
+    assert_close(found.covariance_of(lambda p: p[:20].sum()), np.nansum(errors[:20] ** 2), 1e-6)
