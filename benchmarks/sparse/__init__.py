@@ -1,0 +1,1 @@
+"""Sparse least squares, raced against GTSAM, Ceres and SciPy."""
