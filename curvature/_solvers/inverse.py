@@ -20,7 +20,7 @@ from curvature._solvers.cg import Status, checked_preconditioner, conjugate_grad
 from curvature._solvers.direct import Direct, direct_solver
 from curvature._solvers.implicit import solve_implicitly
 from curvature._solvers.stopping import Residual
-from curvature.preconditioners._exact import with_dense_products
+from curvature.preconditioners._exact import held_jacobian, reading
 
 # A solution that rounding moves by more than this fraction has fewer than two digits.
 _MAX_CORRECTION = 0.01
@@ -85,7 +85,8 @@ def inverse(
 
     @full_precision()
     def by_factors(b: PyTree, direct: Direct) -> PyTree:
-        dense = with_dense_products(matrix, direct.solver)
+        jacobian = held_jacobian(matrix, direct.solver)
+        dense = matrix if jacobian is None else reading(matrix, jacobian)
         exact = on_pairs(direct.solver.inverse(None, dense), "preconditioner(r)")
         return _solve(on_pairs(dense._apply, "operator(v)"), b, exact, rule)
 

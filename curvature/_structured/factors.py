@@ -29,15 +29,21 @@ _EXAMPLES_AT_ONCE = 256
 _CANDIDATES = 8
 
 
-def exact_rows(operator: Operator) -> Array:
-    """Return H^½J, with a row for each output. The parts' losses must add up."""
+def exact_rows(operator: Operator, *, by_example: bool) -> Array:
+    """Return H^½J, with a row for each output. The parts' losses must add up.
+
+    `by_example` spares each row a pass over its whole part, but has no reverse-mode derivative.
+    """
 
     def of_batch(term: Operator) -> Array:
         expansion = term._expansion()
 
         def of_part(piece: ExpandedPart) -> Array:
             hessian = images_of_basis(piece.loss_hessian, piece.outputs)
-            jacobian = jacobian_of(expansion, piece)
+            if by_example:
+                jacobian = jacobian_of(expansion, piece)
+            else:
+                jacobian = images_of_basis(piece.pull, piece.outputs)
             root = sharding.automatic(_root, hessian).astype(jacobian.dtype)
             return trees.contract(root, jacobian)
 

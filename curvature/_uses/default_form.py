@@ -92,7 +92,7 @@ def default_form(
     is_dense_cheap = 2 * p**3 <= _OPERATIONS
     most = 2 * p**2 * (p + m) if is_dense_cheap else float("inf")
     if may_use_rows and m < p and of_rows(m) <= min(most, _FOR_EXACT_ROWS * _OPERATIONS):
-        return rows_form(matrix.like, exact_rows(matrix))
+        return rows_form(matrix.like, exact_rows(matrix, by_example=not is_dense_cheap))
     if is_dense_cheap:
         return dense_form(matrix)
 

@@ -221,11 +221,11 @@ def test_the_form_on_the_side_of_the_outputs_is_the_dense_one(split):
 @pytest.mark.slow
 def test_the_evidence_has_the_same_derivative_on_either_side():
     def slope(form):
-        def log_determinant(variance):
-            options = dict(batch=X[:2], variance=variance, prior_precision=2.0, form=form)
+        def log_determinant(variance, x):
+            options = dict(batch=x, variance=variance, prior_precision=2.0, form=form)
             return regression(np.ones(4), **options).precision.log_determinant()
 
-        return jax.jit(jax.grad(log_determinant))(NOISE)
+        return jax.jit(jax.grad(log_determinant, (0, 1)))(NOISE, X[:2])
 
     assert_close(slope(None), slope(curvature.dense_form))
 
