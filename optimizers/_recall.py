@@ -71,7 +71,7 @@ class Recall:
         span = past.span * restraint(surplus, rate)
         span = jnp.where(is_reused(regime, model), past.span, span)
         span = jnp.where(
-            is_stream, jnp.maximum(span, float(__import__("os").environ.get("SPAN", 1))), 1
+            is_stream, jnp.maximum(span, 1), 1
         )
         renewed = Past(model.inverse.root, 1 + batches, span)
         past = trees.select(model._is_finite & trees.all_finite(renewed), renewed, past)
