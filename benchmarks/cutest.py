@@ -9,7 +9,7 @@ import importlib.util
 import json
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -36,14 +36,13 @@ class Problem(NamedTuple):
     bounds: tuple[np.ndarray, np.ndarray] | None
 
 
-def systems() -> Iterator[Any]:
+def collection(kind: str) -> types.ModuleType:
     # The package's own import takes minutes, to build a thousand problems of other kinds.
     root = Path(importlib.util.find_spec("sif2jax").origin).parent
     for name, path in ("sif2jax", root), ("sif2jax.cutest", root / "cutest"):
         sys.modules[name] = types.ModuleType(name)
         sys.modules[name].__path__ = [str(path)]
-    module = importlib.import_module("sif2jax.cutest._nonlinear_equations")
-    yield from module.nonlinear_equations_problems
+    return importlib.import_module(f"sif2jax.cutest.{kind}")
 
 
 def as_problem(system: Any) -> Problem | None:
@@ -94,19 +93,22 @@ def race(problem: Problem) -> dict[str, Any]:
         fit = optimizers.least_squares(problem.residuals, start, bounds=problem.bounds)
         return fit.params[free], fit.steps, fit.status
 
-    # It takes no bounds, so its answer counts only where it happens to keep them.
-    solver = optimistix.LevenbergMarquardt(rtol=PEER_TOLERANCE, atol=PEER_TOLERANCE)
-    theirs = optimistix.least_squares(
-        lambda y, _: residuals(y), solver, jnp.asarray(start), max_steps=PEER_BUDGET, throw=False
-    )
+    def by_optimistix() -> tuple[float, int]:
+        solver = optimistix.LevenbergMarquardt(rtol=PEER_TOLERANCE, atol=PEER_TOLERANCE)
+        options = {"max_steps": PEER_BUDGET, "throw": False}
+        fit = optimistix.least_squares(
+            lambda y, _: residuals(y), solver, jnp.asarray(start), **options
+        )
+        return cost(np.asarray(fit.value)), int(fit.state.num_accepted_steps)
+
     point, steps, status = jax.device_get(by_us(problem.start))
     return {
         "is_bounded": bounds is not None,
         "first_cost": cost(start),
-        # A fit ends with a trial, which is no step but takes a Jacobian.
-        "ours": (cost(point), int(steps) + 1),
+        "ours": (cost(point), int(steps)),
         "SciPy": by_scipy(start),
-        "optimistix": (cost(np.asarray(theirs.value)), int(theirs.state.num_accepted_steps)),
+        # It takes no bounds.
+        "optimistix": (np.inf, 0) if bounds else by_optimistix(),
         "status": Status(int(status)).name,
         "polished_cost": min(by_scipy(point, x_scale=scale)[0] for scale in (1.0, "jac")),
     }
@@ -124,6 +126,7 @@ def report(runs: dict[str, dict[str, Any]]) -> None:
     is_bounded, is_solved = np.array([run["is_bounded"] for run in runs.values()]), work < np.inf
     groups = {"Without bounds": ~is_bounded, "With bounds": is_bounded, "All": is_bounded | True}
     rows = [[name, rows.sum(), *is_solved[rows].sum(axis=0)] for name, rows in groups.items()]
+    rows[1][-1] = rows[2][-1] = "takes no bounds"
 
     def names(holds: Callable[[dict[str, Any]], bool]) -> str:
         return ", ".join(name for name, run in runs.items() if holds(run)) or "none"
@@ -148,10 +151,15 @@ def report(runs: dict[str, dict[str, Any]]) -> None:
 
     figure = Figure(figsize=(6, 3.8), layout="constrained")
     axes, factors = figure.subplots(), np.geomspace(1, 100, 300)
+    work = work[~is_bounded]
     for solver, counts in zip(SOLVERS, work.T, strict=True):
         within = (counts <= factors[:, None] * work.min(axis=1)) & (counts < np.inf)
         axes.semilogx(factors, within.mean(axis=1), label=solver)
-    axes.set(xlabel="Jacobians, over the fewest of any solver", ylabel="Share solved", ylim=(0, 1))
+    axes.set(
+        xlabel="Jacobians, over the fewest of any solver",
+        ylabel="Solved, without bounds",
+        ylim=(0, 1),
+    )
     axes.legend(loc="lower right")
     figure.savefig(RESULTS / "cutest.png", dpi=90)
 
@@ -163,7 +171,7 @@ def main() -> None:
     jax.config.update("jax_enable_x64", True)
     np.seterr(all="ignore")
     runs = json.loads(saved.read_text()) if saved.exists() else {}
-    for system in systems():
+    for system in collection("_nonlinear_equations").nonlinear_equations_problems:
         if system.name not in runs:
             problem = as_problem(system)
             runs[system.name] = problem and race(problem)

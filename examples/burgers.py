@@ -25,8 +25,6 @@ import optimizers
 Params = list[tuple[Array, Array]]
 Terms = dict[str, Array]
 
-CANDIDATES_PER_POINT = 8
-
 
 def init(key: Array, width: int) -> Params:
     shapes = list(pairwise([2, width, width, width, 1]))
@@ -55,12 +53,16 @@ def equation(viscosity: float, params: Params, t: Array, x: Array) -> Array:
     return u_t + u * u_x - viscosity * u_xx
 
 
+def inside(viscosity: float, params: Params, points: Array) -> Array:
+    return jax.vmap(partial(equation, viscosity, params))(*points.T)
+
+
 def residuals(viscosity: float, params: Params, batch: Terms) -> Terms:
     """Return a leaf for each term, with a row for each of its points."""
     t, x = batch["edge"].T
     # −sin πx is both the first profile and zero at the walls.
     return {
-        "inside": jax.vmap(partial(equation, viscosity, params))(*batch["inside"].T),
+        "inside": batch["weights"] * inside(viscosity, params, batch["inside"]),
         "edge": jax.vmap(partial(network, params))(t, x) + jnp.sin(jnp.pi * x),
     }
 
@@ -70,16 +72,16 @@ def loss_fn(residuals: Terms, batch: Terms) -> Array:
 
 
 def draw(viscosity: float, params: Params, key: Array, points: int) -> Terms:
-    """Draw inside with a density that is half uniform and half the residual's size."""
-    keys = jax.random.split(key, 3)
-    low = jnp.array([0.0, -1.0])
-    candidates = jax.random.uniform(keys[0], (CANDIDATES_PER_POINT * points, 2), minval=low)
-    sizes = jnp.abs(jax.vmap(partial(equation, viscosity, params))(*candidates.T))
-    inside = jax.random.choice(keys[1], candidates, (points,), False, p=sizes + sizes.mean())
-    # The edge is one line of length 4: down the left wall, along t = 0, and up the right wall.
-    along = jax.random.uniform(keys[2], (points // 5,), minval=-2, maxval=2)
-    edge = jnp.stack([jnp.maximum(jnp.abs(along) - 1, 0), jnp.clip(along, -1, 1)], axis=1)
-    return {"inside": inside, "edge": edge}
+    first, *keys = jax.random.split(key, 4)
+    drawn, weights = optimizers.collocation_points(
+        first, points, [0, -1], [1, 1], residual_fn=partial(inside, viscosity), params=params
+    )
+    sides = ([0, -1], [0, 1]), ([0, -1], [1, -1]), ([0, 1], [1, 1])
+    edge = [
+        optimizers.collocation_points(key, points // 15, *corners)[0]
+        for key, corners in zip(keys, sides, strict=True)
+    ]
+    return {"inside": drawn, "weights": weights, "edge": jnp.concatenate(edge)}
 
 
 def truth(viscosity: float, t: float, x: np.ndarray) -> np.ndarray:

@@ -2,11 +2,9 @@
 
 from pathlib import Path
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.flatten_util import ravel_pytree
 from matplotlib.figure import Figure
 
 import optimizers
@@ -36,10 +34,8 @@ def main(picture: Path = Path("fit_with_errors.png")) -> optimizers.LeastSquares
     )
     print(fit)
 
-    # To first order the curve has the variance diag(J·covariance·Jᵀ).
-    grid, (point, unravel) = np.linspace(0, 10, 400), ravel_pytree(fit.params)
-    slopes = jax.jacfwd(lambda point: line(unravel(point), grid))(point)
-    error = jnp.sqrt(jnp.sum(slopes @ fit.covariance * slopes, axis=1))
+    grid = np.linspace(0, 10, 400)
+    error = jnp.sqrt(jnp.diag(fit.covariance_of(lambda params: line(params, grid))))
     curve = line(fit.params, grid)
 
     figure = Figure(figsize=(7, 4), layout="constrained")

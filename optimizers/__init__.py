@@ -1,5 +1,6 @@
 """Second-order optimizers as optax transformations."""
 
+from optimizers._collocation import collocation_points
 from optimizers._curvatures import (
     Curvature,
     EmpiricalFisher,
@@ -60,6 +61,7 @@ __all__ = [
     "StructuralDamping",
     "Subspace",
     "cg_backtracking",
+    "collocation_points",
     "explain",
     "hessian_free",
     "kronecker_descent",

@@ -18,6 +18,8 @@ from optimizers._steps.protocol import Proposal
 
 # The matrix then takes 32 MiB of the state.
 _MAX_PARAMETERS = 2048
+# A few points on a sharp feature can make any step look far worse, which is no reason to slow down.
+_LEAST_TRANSFER = -0.5
 
 
 class Past(NamedTuple):
@@ -67,12 +69,12 @@ class Recall:
 
         rate = jnp.minimum(last.rate, 1)
         # At the noise floor the ratio is near zero, so the span grows in proportion to the steps.
-        surplus = transfer_ratio(model, proposal, last) - rate / past.span
+        surplus = (
+            jnp.maximum(transfer_ratio(model, proposal, last), _LEAST_TRANSFER) - rate / past.span
+        )
         span = past.span * restraint(surplus, rate)
         span = jnp.where(is_reused(regime, model), past.span, span)
-        span = jnp.where(
-            is_stream, jnp.maximum(span, 1), 1
-        )
+        span = jnp.where(is_stream, jnp.maximum(span, 1), 1)
         renewed = Past(model.inverse.root, 1 + batches, span)
         past = trees.select(model._is_finite & trees.all_finite(renewed), renewed, past)
         return model, proposal, state._replace(last_step=last._replace(past=past))

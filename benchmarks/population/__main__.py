@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks.report import RESULTS
 
-DRAWS = {"training": 304, "fits": 5000, "steps": 60}
+DRAWS = {"training": 304, "fits": 5000, "steps": 24}
 
 
 def main() -> None:

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.flatten_util import ravel_pytree
 
-from benchmarks.tasks import collocation, reference_solutions
+import optimizers
+from benchmarks.tasks import reference_solutions
 from benchmarks.tasks.layers import Layer, init_mlp
 from benchmarks.tasks.pde import loss_fn, network
 from benchmarks.tasks.task import Task
@@ -166,10 +166,9 @@ def build(
 ) -> Task:
     """Return the task of a tanh network whose inputs are scaled to [−1, 1].
 
-    Each step draws `points` inside, with a density that is a third each uniform, the size of the
-    residual, and that of its response to a random change of the parameters. A point is a row of
-    t, x and a weight, which undoes the density inside. If the task `is_plain`, the points are
-    uniform and independent, and the network starts as any other does.
+    Each step draws `points` inside by `optimizers.collocation_points`, each a row of t, x and its
+    weight. If the task `is_plain`, the points are uniform and independent, and the network starts
+    as any other does.
     """
     jax.config.update("jax_enable_x64", float64)
     low, high = np.transpose([equation.span, equation.walls]).astype(float)
@@ -195,25 +194,24 @@ def build(
         t, x, weights = points.T
         return weights * jax.vmap(partial(term.residual, partial(field, params)))(t, x)
 
-    def placed(unit: Array, density: Array | float = 1.0) -> Array:
-        return jnp.c_[low + (high - low) * unit, jnp.broadcast_to(density**-0.5, len(unit))]
+    def drawn(key: Array, count: int, low: np.ndarray, high: np.ndarray, **options: Any) -> Array:
+        if is_plain:
+            return jnp.c_[low + (high - low) * jax.random.uniform(key, (count, 2)), jnp.ones(count)]
+        return jnp.c_[optimizers.collocation_points(key, count, low, high, **options)]
 
     def on_side(key: Array, axis: int, end: int) -> Array:
         count = _POINTS_ON_SIDES // sum(len(term.sides) for term in equation.terms.values())
-        along = jax.random.uniform(key, [count]) if is_plain else collocation.along_side(key, count)
-        return placed(jnp.insert(along[:, None], axis, end, axis=1))
+        corners = np.array([low, high])
+        corners[:, axis] = corners[end, axis]
+        return drawn(key, count, *corners)
 
     def inside(key: Array, params: list[Layer]) -> Array:
-        if is_plain:
-            return placed(jax.random.uniform(key, (points, 2)))
-        keys, (flat, unravel) = jax.random.split(key, 3), ravel_pytree(params)
-        cells = placed(collocation.one_in_each_cell(keys[0]))
-        sizes = jax.jvp(
-            lambda flat: residuals(equation.terms["interior"], unravel(flat), cells),
-            (flat,),
-            (jax.random.rademacher(keys[1], flat.shape, flat.dtype),),
-        )
-        return placed(*collocation.inside(keys[2], points, collocation.density_of(*sizes)))
+        def unweighted(params: list[Layer], points: Array) -> Array:
+            return residuals(
+                equation.terms["interior"], params, jnp.c_[points, jnp.ones(len(points))]
+            )
+
+        return drawn(key, points, low, high, residual_fn=unweighted, params=params)
 
     def draw(key: Array, params: list[Layer]) -> dict[str, Array]:
         keys = iter(jax.random.split(key, 8))

@@ -29,7 +29,7 @@ Batches = Literal["fixed", "unknown", "stream"]
 _CHEAP = 2**28
 # With one output for each example, a solve is worth this many gradients, and on residuals a few
 # seconds more. Many outputs suggest a classifier or an autoencoder, and divide both.
-_GRADIENTS, _ON_RESIDUALS = 2**13, 2**38
+_GRADIENTS, _ON_RESIDUALS = 2**13, 2**40
 # A batch with fewer examples than this part of the parameters is mostly noise, if it has any.
 _INFORMATIVE = 1 / 32
 

@@ -56,7 +56,9 @@ def test_the_migration_gives_the_layout_of_a_new_state_and_every_value_that_is_s
     }
     of_averaging = [path for path in old if "noisy_steps" in path or "pace" in path]
     assert len(of_averaging) == 3
-    for path in old.keys() - of_averaging:
+    # The default takes descent where it took Kronecker, and no longer keeps that one's state.
+    unused = [path for path in old if name == "default" and "preconditioner_state" in path]
+    for path in old.keys() - of_averaging - set(unused):
         ending = path[path.rindex("[") :]
         np.testing.assert_array_equal(
             new[path.replace(ending, moved.get(ending, ending))], old[path]

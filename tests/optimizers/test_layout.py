@@ -1,4 +1,5 @@
 import ast
+import graphlib
 from pathlib import Path
 
 import curvature
@@ -36,3 +37,17 @@ def test_the_optimizers_import_only_the_public_names_of_curvature_and_of_extend(
 def test_each_way_to_a_private_name_is_noticed():
     source = "from curvature._core import trees\nimport curvature._core\ncurvature._solvers"
     assert len(trespasses(source)) == 3
+
+
+def test_no_module_imports_one_that_imports_it():
+    root, graph = Path(optimizers.__file__).parents[1], {}
+    paths = [path for name in ("curvature", "optimizers") for path in (root / name).rglob("*.py")]
+    for path in paths:
+        imports = [
+            n for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, ast.ImportFrom)
+        ]
+        names = {
+            name for n in imports for a in n.names for name in (n.module, f"{n.module}.{a.name}")
+        }
+        graph[".".join(path.relative_to(root).with_suffix("").parts)] = names
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) > len(paths)
