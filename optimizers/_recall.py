@@ -18,7 +18,7 @@ from optimizers._steps.protocol import Proposal
 
 # The matrix then takes 32 MiB of the state.
 _MAX_PARAMETERS = 2048
-# A few points on a sharp feature can make any step look far worse, which is no reason to slow down.
+# A few points on a sharp feature of a solution can make any step look far worse than it is.
 _LEAST_TRANSFER = -0.5
 
 
@@ -68,10 +68,10 @@ class Recall:
         assert isinstance(model.inverse, FactoredInverse)
 
         rate = jnp.minimum(last.rate, 1)
+        transfer = transfer_ratio(model, proposal, last)
+        transfer = jnp.maximum(transfer, _LEAST_TRANSFER) if model._has_residuals else transfer
         # At the noise floor the ratio is near zero, so the span grows in proportion to the steps.
-        surplus = (
-            jnp.maximum(transfer_ratio(model, proposal, last), _LEAST_TRANSFER) - rate / past.span
-        )
+        surplus = transfer - rate / past.span
         span = past.span * restraint(surplus, rate)
         span = jnp.where(is_reused(regime, model), past.span, span)
         span = jnp.where(is_stream, jnp.maximum(span, 1), 1)

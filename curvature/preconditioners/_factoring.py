@@ -24,18 +24,18 @@ def with_unit_diagonal(matrix: Array) -> tuple[Array, Array]:
 
 def symmetric_product(left: Array, right: Array) -> Array:
     """Return a symmetric left·rightᵀ."""
-    return from_lower_blocks(len(left), lambda some: (left[some], right[some].T))
+    return from_lower_blocks(len(left), lambda some: (left[some], right[some]))
 
 
 def from_lower_blocks(size: int, factors: Callable[[slice], tuple[Array, Array]]) -> Array:
-    """Return a symmetric AB, given some rows of A and those columns of B at a time.
+    """Return a symmetric ABᵀ, given some rows of both at a time.
 
-    XLA makes no use of symmetry.
+    XLA makes no use of symmetry, and on a CPU it is fastest where both are contracted along rows.
     """
     indices = range(min(4, -(-size // 128)))
     ends = [index * size // len(indices) for index in indices] + [size]
     lefts, rights = zip(*(factors(slice(ends[i], ends[i + 1])) for i in indices), strict=True)
-    lower = {(i, j): trees.contract(lefts[i], rights[j]) for i in indices for j in range(i + 1)}
+    lower = {(i, j): trees.contract(lefts[i], rights[j], (1, 1)) for i in indices for j in range(i + 1)}
     return jnp.block([[lower[i, j] if j <= i else lower[j, i].T for j in indices] for i in indices])
 
 

@@ -58,7 +58,7 @@ def gram(rows: Array, weigh: LinearMap, varying: LinearMap) -> Array:
 
 def _gram_by_blocks(size: int, columns: Callable[[slice], Array], weigh: LinearMap) -> Array:
     """Return JᵀHJ, given some rows of Jᵀ at a time. Whole copies of J would double the time."""
-    return from_lower_blocks(size, lambda some: (block := columns(some), weigh(block.T)))
+    return from_lower_blocks(size, lambda some: (block := columns(some), weigh(block.T).T))
 
 
 def factor_rows(

@@ -32,7 +32,8 @@ def explained(functions, width, outputs, points, dtype="float32", wrap=lambda x:
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_an_equation_is_solved_whatever_its_residuals_its_points_and_its_precision(dtype):
     for width, outputs, points in itertools.product([24, 110], [1, 5, 20], [100, 4000]):
-        assert "descent" not in explained(EQUATION, width, outputs, points, dtype)["Method"]
+        plan = explained(EQUATION, width, outputs, points, dtype)
+        assert "descent" not in plan["Method"], plan
 
 
 def test_mini_batches_of_a_large_model_descend_and_hold_no_other_state(caplog):
