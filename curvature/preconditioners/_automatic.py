@@ -133,6 +133,10 @@ def choice_of(automatic: Automatic, shapes: Shapes, batches: Batches, may_sketch
         # Up to its rank, Nyström's approximation is the matrix itself.
         if may_sketch and shapes.has_rows and p > nystrom.rank:
             sketch = Sketch(memory_budget=automatic.memory_budget)
+            if rows_and_blocks(sketch, p, itemsize)[0] ** 2 * p > worth / 2:
+                sketch = dataclasses.replace(
+                    sketch, rows=max(int((worth / 2 / p) ** 0.5), USUAL_ROWS // 2)
+                )
             rows, blocks = rows_and_blocks(sketch, p, itemsize)
             operations = rows**2 * p + rows**3 / 3 + blocks**2 * shapes.gradient
             found = within(

@@ -35,7 +35,9 @@ def from_lower_blocks(size: int, factors: Callable[[slice], tuple[Array, Array]]
     indices = range(min(4, -(-size // 128)))
     ends = [index * size // len(indices) for index in indices] + [size]
     lefts, rights = zip(*(factors(slice(ends[i], ends[i + 1])) for i in indices), strict=True)
-    lower = {(i, j): trees.contract(lefts[i], rights[j], (1, 1)) for i in indices for j in range(i + 1)}
+    lower = {
+        (i, j): trees.contract(lefts[i], rights[j], (1, 1)) for i in indices for j in range(i + 1)
+    }
     return jnp.block([[lower[i, j] if j <= i else lower[j, i].T for j in indices] for i in indices])
 
 

@@ -193,7 +193,12 @@ class _Sketched:
         def of_bucket(entries: Array) -> Array:
             return self._sum(entries**2)[self._buckets]
 
-        roots = jnp.sqrt(jnp.abs(self._join(lambda piece: piece.loss_hessian(signs(piece)))))
+        def diagonal(piece: ExpandedPart) -> Outputs:
+            # A softmax gives equal signs a response of mere rounding, so their sizes differ too.
+            probe = [x * _ramp(x) for x in signs(piece)]
+            return list(map(jnp.divide, piece.loss_hessian(probe), probe))
+
+        roots = jnp.sqrt(jnp.abs(self._join(diagonal)))
         reciprocals = jnp.where(roots == 0, 0, 1 / roots)
         residuals = reciprocals * self._join(lambda piece: piece.loss_gradient)
         residuals /= trees.magnitude(residuals)
@@ -262,6 +267,12 @@ class _Sketched:
 
     def _sum(self, entries: Array) -> Array:
         return jax.ops.segment_sum(entries, self._buckets, math.prod(self._shape))
+
+
+def _ramp(output: Array) -> Array:
+    """Return numbers from 1 to 2 that differ within an example."""
+    shape = (1, *output.shape[1:])[: output.ndim]
+    return jnp.linspace(1, 2, math.prod(shape), dtype=output.dtype).reshape(shape)
 
 
 def _deal(outputs: Outputs, rows: int, blocks: int) -> list[np.ndarray]:

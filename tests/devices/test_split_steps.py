@@ -48,17 +48,11 @@ SLOW = {(mode, name, mode in WITH_MICROBATCHES) for mode in MODES for name in OP
     ("explicit_params", "kronecker", False),
     ("shard_map", "kronecker", False),
 }
-# An open fault, which release 0.2.0 has too. Its cause is not known.
-KNOWN_FAULTS = {("one_device", "sketch", True)}
-DIFFERS = pytest.mark.xfail(
-    strict=True, raises=AssertionError, reason="micro-batches change Sketch's later steps"
-)
 
 
 def step_cases():
     for case in sorted(QUICK | SLOW):
-        marks = [] if case in QUICK else [pytest.mark.slow]
-        yield pytest.param(*case, marks=marks + ([DIFFERS] if case in KNOWN_FAULTS else []))
+        yield pytest.param(*case, marks=[] if case in QUICK else [pytest.mark.slow])
 
 
 @functools.cache
