@@ -1,4 +1,4 @@
-"""Compare Laplace posteriors on rotated MNIST digits: the Kronecker form, and laplax.
+"""Compare Laplace posteriors on rotated MNIST digits: the default, and laplax.
 
 Each fit runs in a process of its own, for its peak memory, and ours runs again before each of
 laplax's. Lanczos gets as many products as fit into that time, with its own compilation left out.
@@ -6,7 +6,6 @@ laplax's. Lanczos gets as many products as fit into that time, with its own comp
 
 import argparse
 import concurrent.futures
-import dataclasses
 import importlib.metadata
 import multiprocessing
 import resource
@@ -56,19 +55,44 @@ def ours(params: Any, train: digits.Batch, test: digits.Batch | None) -> Run:
         params,
         batch=curvature.Dataset(digits.batches(train, 250)),
         key=jax.random.key(0),
-        form=curvature.kronecker,
     )
     prior = float(posterior.prior_precision)
     cost = time.perf_counter() - started, peak_megabytes()
 
-    @jax.jit
-    def variance(change: float) -> jax.Array:
-        precision = posterior.precision.shifted(change)
-        return dataclasses.replace(posterior, precision=precision).predict(test)[1]
+    if test is None:
+        return Run("Default", *cost, prior, [])
 
-    priors = [] if test is None else [prior, *PRIORS]
-    variances = [np.asarray(variance(float(each - prior))) for each in priors]
-    return Run("Kronecker form", *cost, prior, variances)
+    # The form's rows give the variances under all priors at once, and must agree with `predict`.
+    rows = np.asarray(posterior.precision.rows, float)
+    values, vectors = np.linalg.eigh(rows @ rows.T)
+    vectors = (rows.T @ (vectors / np.sqrt(values))).astype(np.float32)
+    variances = variances_of(whole_network, params, test["x"], values, vectors, prior)
+    own = posterior.predict({"x": test["x"][:10]})[1]
+    np.testing.assert_allclose(variances[0][:10], own, rtol=0.02)
+    return Run("Default", *cost, prior, variances)
+
+
+def whole_network(input: jax.Array, params: Any) -> jax.Array:
+    return digits.forward_fn(params, {"x": input[None]})[0]
+
+
+def variances_of(
+    model_fn: Callable, params: Any, inputs: Any, values: Any, vectors: Any, prior: float
+) -> list[np.ndarray]:
+    """Return those of the logits, given some eigenpairs, at the prior and at each of PRIORS."""
+    rows_of = jax.vmap(jax.jacrev(lambda p, x: model_fn(x, p)), (None, 0))
+    flat_rows = jax.jit(
+        lambda x: jax.vmap(jax.vmap(lambda g: ravel_pytree(g)[0]))(rows_of(params, x))
+    )
+    along, lengths = [], []
+    for some in np.split(inputs, len(inputs) // 100):
+        rows = flat_rows(some)
+        along.append(np.asarray(rows @ vectors, float) ** 2)
+        lengths.append(np.asarray(jnp.sum(rows**2, axis=-1), float))
+    along, lengths = np.concatenate(along), np.concatenate(lengths)
+    is_full = vectors.shape[0] == vectors.shape[1]
+    rest = 0 if is_full else np.maximum(lengths - along.sum(axis=-1), 0)
+    return [along @ (1 / (values + each)) + rest / each for each in (prior, *PRIORS)]
 
 
 def peer(
@@ -84,9 +108,7 @@ def peer(
         params = params[-1]
 
     def model_fn(input: jax.Array, params: Any) -> jax.Array:
-        if method == "full":
-            return dense(params, input)
-        return digits.forward_fn(params, {"x": input[None]})[0]
+        return dense(params, input) if method == "full" else whole_network(input, params)
 
     data = {"input": inputs, "target": jnp.asarray(train["y"][::share])}
     product = create_ggn_mv(model_fn, params, data, "cross_entropy", num_total_samples=count)
@@ -101,18 +123,7 @@ def peer(
     values, vectors = np.linalg.eigh(estimate) if method == "full" else (estimate.S, estimate.U)
     values, square = np.maximum(values, 0), float(jnp.sum(ravel_pytree(params)[0] ** 2))
     prior = scipy.optimize.brentq(lambda a: np.sum(values / (values + a)) - a * square, 1e-6, 1e6)
-    rows_of = jax.vmap(jax.jacrev(lambda p, x: model_fn(x, p)), (None, 0))
-    flat_rows = jax.jit(
-        lambda x: jax.vmap(jax.vmap(lambda g: ravel_pytree(g)[0]))(rows_of(params, x))
-    )
-    along, lengths = [], []
-    for some in np.split(test_inputs, len(test_inputs) // 100):
-        rows = flat_rows(some)
-        along.append(np.asarray(rows @ vectors, float) ** 2)
-        lengths.append(np.asarray(jnp.sum(rows**2, axis=-1), float))
-    along, lengths = np.concatenate(along), np.concatenate(lengths)
-    rest = 0 if method == "full" else np.maximum(lengths - along.sum(axis=-1), 0)
-    variances = [along @ (1 / (values + each)) + rest / each for each in (prior, *PRIORS)]
+    variances = variances_of(model_fn, params, test_inputs, values, vectors, prior)
 
     # One formula serves all priors, and must give what laplax's own covariance does.
     posterior = set_posterior_fn(method, estimate, layout=params)({"prior_prec": prior})

@@ -1,6 +1,7 @@
 """The inverse of an operator, differentiated implicitly."""
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax
@@ -18,6 +19,7 @@ from curvature._operators.operator import Operator, as_symmetric, loops_for
 from curvature._solvers import units
 from curvature._solvers.cg import Status, checked_preconditioner, conjugate_gradient
 from curvature._solvers.direct import Direct, direct_solver
+from curvature._solvers.holomorphic import holomorphic_inverse, may_be_holomorphic
 from curvature._solvers.implicit import solve_implicitly
 from curvature._solvers.stopping import Residual
 from curvature.preconditioners._exact import held_jacobian, reading
@@ -28,6 +30,10 @@ _MAX_CORRECTION = 0.01
 _MAX_FACTORED_SIZE = 64
 # Few solves take fewer products than this, so a factorization that costs no more is made at once.
 _FEW_PRODUCTS = 100
+# Factors in single precision that need more iterations than this are not those of the matrix.
+_FEW_ITERATIONS = 30
+# Complex numbers, single precision and a single pass for each example each save about half.
+_HOLOMORPHIC_GAIN = 8
 
 
 def inverse(
@@ -83,23 +89,36 @@ def inverse(
     is_small = matrix.shape[0] <= min(_MAX_FACTORED_SIZE, rule.max_iterations)
     direct = None if preconditioner or is_small else direct_solver(matrix)
 
+    def limited(iterations: int) -> Residual:
+        return dataclasses.replace(rule, max_iterations=min(iterations, rule.max_iterations))
+
     @full_precision()
-    def by_factors(b: PyTree, direct: Direct) -> PyTree:
+    def by_factors(direct: Direct, b: PyTree) -> PyTree:
         jacobian = held_jacobian(matrix, direct.solver)
         dense = matrix if jacobian is None else reading(matrix, jacobian)
         exact = on_pairs(direct.solver.inverse(None, dense), "preconditioner(r)")
         return _solve(on_pairs(dense._apply, "operator(v)"), b, exact, rule)
 
+    @full_precision()
+    def as_holomorphic(b: PyTree) -> PyTree:
+        diagonal, nearly_exact = holomorphic_inverse(matrix)
+        return _solve(product, b, nearly_exact, limited(_FEW_ITERATIONS), 1, diagonal)
+
     def solve(b: PyTree) -> PyTree:
         if direct is None:
             with loops_for(matrix):
                 return _solve(product, b, precondition, rule)
-        if direct.products <= _FEW_PRODUCTS:
-            return by_factors(b, direct)
-        # CG gets the time of the factorization, so the two take at most twice that of the better.
-        budget = min(direct.products, rule.max_iterations)
-        x = _solve(product, b, None, dataclasses.replace(rule, max_iterations=budget), attempts=1)
-        return lax.cond(trees.all_finite(x), lambda: x, lambda: by_factors(b, direct))
+        ways: list[LinearMap] = [functools.partial(by_factors, direct)]
+        cost = direct.products
+        if may_be_holomorphic(matrix):
+            ways, cost = [as_holomorphic, *ways], cost // _HOLOMORPHIC_GAIN
+        if cost > _FEW_PRODUCTS:
+            # CG gets the time of the factorization, so both take at most twice that of the better.
+            ways.insert(0, lambda b: _solve(product, b, None, limited(cost), attempts=1))
+        x = ways[0](b)
+        for way in ways[1:]:
+            x = lax.cond(trees.all_finite(x), lambda x, _: x, lambda _, b, way=way: way(b), x, b)
+        return x
 
     def matvec(b: PyTree) -> PyTree:
         b = trees.to_real(b)
@@ -117,12 +136,15 @@ class _Carry(NamedTuple):
 
 
 def _prepare(
-    product: LinearMap, b: PyTree, given: LinearMap | None, budget: int
+    product: LinearMap, b: PyTree, given: LinearMap | None, budget: int, diagonal: PyTree
 ) -> tuple[PyTree, PyTree, LinearMap]:
     """Return S, 1 for the rows that are zero, and the first preconditioner to try on SAS."""
     if given or trees.size(b) > min(_MAX_FACTORED_SIZE, budget):
+        if diagonal is None:
+            scales, is_empty = units.estimated_scales(product, b)
+        else:
+            scales, is_empty = units.from_sizes(diagonal)
         # New units scatter the cluster of eigenvalues that damping makes, so they are undone.
-        scales, is_empty = units.estimated_scales(product, b)
         undone = jax.tree.map(jnp.reciprocal, scales)
         undone = trees.scale(1 / trees.norm(undone), undone)
         return scales, is_empty, units.rescaled(given or (lambda r: r), undone)
@@ -144,10 +166,15 @@ def _prepare(
 
 
 def _solve(
-    product: LinearMap, b: PyTree, given: LinearMap | None, rule: Residual, attempts: int = 2
+    product: LinearMap,
+    b: PyTree,
+    given: LinearMap | None,
+    rule: Residual,
+    attempts: int = 2,
+    diagonal: PyTree = None,
 ) -> PyTree:
     """Solve (SAS)y = Sb for x = Sy, and then once more for what a fresh product finds missing."""
-    scales, is_empty, first_choice = _prepare(product, b, given, rule.max_iterations)
+    scales, is_empty, first_choice = _prepare(product, b, given, rule.max_iterations, diagonal)
     is_singular = trees.norm(trees.multiply(is_empty, b)) > 0
     scaled, b = units.rescaled(product, scales), trees.multiply(scales, b)
     target = jnp.maximum(rule.rtol, trees.epsilon(b)) * trees.norm(b)

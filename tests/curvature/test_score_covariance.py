@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import curvature
+from curvature._solvers import inverse
 from tests import parallel
 from tests.oracles import assert_close, normal
 
@@ -61,17 +62,30 @@ def test_real_parameters_have_the_real_part(factor):
     assert_close(S.to_dense(), abs(factor) ** 2 * hermitian(PARAMS.real))
 
 
-@pytest.mark.parametrize("samples", [12, pytest.param(60, marks=pytest.mark.slow)])
-def test_the_inverse_is_exact_on_either_side_where_cg_alone_would_run_out(samples):
-    spins = np.sign(normal(0, samples, 5)) + normal(1, samples, 5) / 4
-
+def solved(log_fn, spins, damping, **options):
     @jax.jit
     def solve(params):
-        S = curvature.score_covariance(log_psi, params, batch=spins, damping=1e-6)
-        return curvature.inverse(S, max_iterations=4, rtol=1e-8) @ VECTOR
+        S = curvature.score_covariance(log_fn, params, batch=spins, damping=damping)
+        return curvature.inverse(S, rtol=1e-8, **options) @ VECTOR, S.to_dense()
 
-    expected = np.linalg.solve(hermitian(spins=spins) + 1e-6 * np.eye(40), VECTOR.ravel())
-    assert_close(solve(PARAMS), expected, 1e-7)
+    solution, dense = solve(PARAMS)
+    pairs = np.linalg.solve(dense, VECTOR.ravel().view(float))
+    return solution, pairs.view(complex)
+
+
+@pytest.mark.parametrize("samples", [12, pytest.param(60, marks=pytest.mark.slow)])
+def test_a_holomorphic_model_is_solved_by_its_complex_factors_on_either_side(samples, monkeypatch):
+    monkeypatch.setattr(inverse, "held_jacobian", lambda *_: jnp.full((2 * samples, 80), jnp.nan))
+    assert_close(*solved(log_psi, normal(0, samples, 5), 1e-3, max_iterations=8), 1e-7)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("samples", [12, 60])
+def test_any_other_is_solved_exactly_where_cg_alone_would_run_out(samples):
+    def log_fn(params, spins):
+        return log_psi(params, spins) + log_psi(params.conj() ** 2, spins)
+
+    assert_close(*solved(log_fn, normal(0, samples, 5), 1e-6, max_iterations=4), 1e-7)
 
 
 @pytest.mark.slow

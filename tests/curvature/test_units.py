@@ -168,3 +168,21 @@ def test_an_inverse_that_does_not_exist_or_that_rounding_decides_is_nan(dtype):
         assert np.isnan(run(invert(), dtype, matrix * np.outer([1.1, 7e6], [1.1, 7e6]))).all()
     # Each column is a solve of its own, and here the first has a solution.
     np.testing.assert_allclose(run(invert(), dtype, np.diag([2, 0])), [[0.5, np.nan], [0, np.nan]])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("examples", [30, 400])
+def test_a_factorization_takes_over_where_cg_has_used_up_its_time(examples, float64, monkeypatch):
+    monkeypatch.setattr("curvature._solvers.inverse._FEW_PRODUCTS", 0)
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(examples, 100)) * np.logspace(0, -3, 100) @ rng.normal(size=(100, 100))
+    b = rng.normal(size=100)
+
+    def solve(weights):
+        problem = lambda w, x: x @ w, lambda outputs, x: jnp.sum(outputs**2) / 2, weights
+        return curvature.inverse(curvature.gauss_newton(*problem, batch=x, damping=1e-4)) @ b
+
+    expected = np.linalg.solve(x.T @ x + 1e-4 * np.eye(100), b)
+    np.testing.assert_allclose(
+        jax.jit(solve)(np.ones(100)), expected, atol=1e-5 * abs(expected).max()
+    )
