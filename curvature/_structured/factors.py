@@ -8,16 +8,13 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from curvature._core import sharding, trees
-from curvature._core.basis import images_of_basis
+from curvature._core.basis import images_of_basis, shaped_as
 from curvature._core.convolutions import with_fast_convolutions
 from curvature._core.expansion import ExpandedPart
 from curvature._core.linearize import linearize
-from curvature._core.probes import random_signs
-from curvature._core.problem import Outputs
 from curvature._core.split import has_examples, map_examples
 from curvature._core.trees import PyTree
 from curvature._operators.operator import Operator, over_batches
-from curvature._structured.roots import root_of_hessian
 from curvature.preconditioners._factoring import with_unit_diagonal
 from curvature.preconditioners._jacobian import jacobian_of
 
@@ -25,8 +22,6 @@ from curvature.preconditioners._jacobian import jacobian_of
 _NOISE = 16
 # Each example that runs beside others holds its own activations.
 _EXAMPLES_AT_ONCE = 256
-# Random ε for each pass through the model. Confident examples hand their passes to uncertain ones.
-_CANDIDATES = 8
 
 
 def exact_rows(operator: Operator, *, by_example: bool) -> Array:
@@ -55,7 +50,7 @@ def exact_rows(operator: Operator, *, by_example: bool) -> Array:
 
 
 def sketched_rows(operator: Operator, key: Array, count: int, draws: int) -> Array:
-    """Deal JᵀH^½ε of single examples into `count` rows in turn, `draws` for each on average.
+    """Add up `draws` random rows of H^½J for each example, with random signs, in `count` rows.
 
     The model must keep the examples apart, on the leading axis of every output.
     """
@@ -69,47 +64,58 @@ def _sketch_of_batch(
 ) -> Array:
     expansion = term._expansion()
     problem = expansion.problem
-    draw_key, pick_key = jax.random.split(jax.random.fold_in(key, start))
 
-    def row_of(example: tuple[PyTree, Outputs]) -> Array:
+    def row_of(example: tuple[PyTree, Array]) -> Array:
         batch, cotangent = example
         params = problem.split.varying(problem.params)
         model = linearize(lambda params: problem.forward(params, batch), params)
-        return trees.flatten(model.pull_alone(cotangent))
+        return trees.flatten(model.pull_alone(shaped_as(cotangent[0], model.value)))
 
     def of_part(piece: ExpandedPart) -> Array:
-        part, each = piece.part, _CANDIDATES * draws
-        signs = functools.partial(random_signs, outputs=piece.outputs, part=part)
-        root = root_of_hessian(piece, [0] * len(piece.outputs), signs)
-        stacks = sharding.replicated(lax.map(root, jax.random.split(draw_key, each)))
-        candidates = [lax.collapse(stack.swapaxes(0, 1), 0, 2) for stack in stacks]
-        lengths = jnp.sqrt(jax.vmap(trees.dot)(candidates, candidates))
-        count = len(lengths) // _CANDIDATES
-        picks, weights = _resampled(jax.random.fold_in(pick_key, part.start), lengths, count)
+        part, roots = piece.part, _roots_by_example(piece)
+        lengths = jnp.linalg.norm(lax.stop_gradient(roots), axis=-1)
+        own_key = jax.random.fold_in(key, start + part.start)
+        examples, places, weights = _resampled(own_key, lengths, draws * len(roots))
         batch = jax.tree.map(
-            lambda x: sharding.replicated(x)[picks // each] if has_examples(x) else x, part.batch
+            lambda x: sharding.replicated(x)[examples] if has_examples(x) else x, part.batch
         )
-        rows = map_examples(row_of, (batch, [x[picks] for x in candidates]), _EXAMPLES_AT_ONCE)
-        places = (draws * start + part.row_indices(count)) % shape[0]
-        rows *= (weights / each**0.5).astype(rows.dtype)[:, None]
-        return jnp.zeros(shape, rows.dtype).at[places].add(rows)
+        cotangents = weights[:, None] * roots[examples, places]
+        rows = map_examples(row_of, (batch, cotangents), _EXAMPLES_AT_ONCE)
+        targets = (draws * start + part.row_indices(len(rows))) % shape[0]
+        return jnp.zeros(shape, rows.dtype).at[targets].add(rows)
 
     return with_fast_convolutions(lambda: expansion.sum(of_part))
 
 
-def _resampled(key: Array, lengths: Array, count: int) -> tuple[Array, Array]:
-    """Pick vectors, with signed weights that keep the sum of their outer products on average.
+def _roots_by_example(piece: ExpandedPart) -> Array:
+    """Return a root of each example's block of H, whose columns are its flattened outputs."""
+    one = [jnp.zeros(output.shape[1:], output.dtype) for output in piece.outputs]
 
-    Half of the picks go by length. They are evenly spaced, so that no equal example is missed.
+    def column(unit: Array) -> Array:
+        pairs = zip(piece.outputs, trees.unflatten(unit, one), strict=True)
+        response = piece.loss_hessian([jnp.zeros_like(x) + each[None] for x, each in pairs])
+        return jax.vmap(trees.flatten)(sharding.replicated(response))
+
+    columns = lax.map(column, jnp.eye(trees.size(one), dtype=trees.scalar_dtype(one)))
+    return sharding.automatic(jax.vmap(_root, 1), columns)
+
+
+def _resampled(key: Array, lengths: Array, count: int) -> tuple[Array, Array, Array]:
+    """Pick among the examples' vectors, with signed weights that keep Σvvᵀ on average.
+
+    Half of the picks go by length, so confident examples leave theirs to uncertain ones. The others
+    go to all examples alike. There is one in each stratum, so that no equal example is missed.
     """
-    lengths = lax.stop_gradient(lengths)
-    total = lengths.sum()
-    chances = (1 / len(lengths) + jnp.where(total == 0, 1 / len(lengths), lengths / total)) / 2
-    noise = jax.random.uniform(key, (count + 1,), lengths.dtype)
-    marks = (jnp.arange(count, dtype=lengths.dtype) + noise[0]) / count
-    picks = jnp.searchsorted(jnp.cumsum(chances), marks, method="compare_all")
-    picks = jnp.minimum(picks, len(lengths) - 1)
-    return picks, jnp.where(noise[1:] < 0.5, -1, 1) * lax.rsqrt(count * chances[picks])
+    totals = lengths.sum(axis=1, keepdims=True)
+    chances = jnp.nan_to_num(lengths / totals.sum() + lengths / totals / len(lengths)).ravel()
+    ends = jnp.cumsum(chances)
+    offsets, signs = jax.random.uniform(key, (2, count), lengths.dtype)
+    marks = ends[-1] * (jnp.arange(count, dtype=lengths.dtype) + offsets) / count
+    picks = jnp.minimum(jnp.searchsorted(ends, marks, side="right"), len(ends) - 1)
+    weights = jnp.where(chances[picks] > 0, jnp.sqrt(ends[-1] / (count * chances[picks])), 0)
+    # NaN in an example that was not picked must still show.
+    weights += 0 * totals.sum()
+    return *jnp.divmod(picks, lengths.shape[1]), jnp.where(signs < 0.5, -weights, weights)
 
 
 def _root(matrix: Array) -> Array:

@@ -29,7 +29,9 @@ _OPERATIONS = 2**37
 _FOR_EXACT_ROWS = 8
 # A sketch with fewer rows than the Kronecker form has samples would hardly ever suffice.
 _LEAST_ROWS = 256
-# Random vectors for each row of the sketch. With fewer, the few uncertain examples are too sparse.
+# The sketch factors the block of H of each example, with up to so many outputs.
+_MAX_WIDTH = 128
+# Rows of H^½J for each of the sketch. With fewer, the few uncertain examples are too sparse.
 _DRAWS_PER_ROW = 4
 # Nearer to its rank than this, the inverse of a sketch is mostly noise.
 _MAX_FILLING = 0.9
@@ -101,7 +103,8 @@ def default_form(
         return (diagonal_form if is_by_entry else kronecker)(matrix, key=key)
 
     count = bisect.bisect(range(p), float(_OPERATIONS), key=of_rows) - 1
-    if count < _LEAST_ROWS or not (may_use_rows and sizes.has_own_rows()):
+    is_narrow = m <= _MAX_WIDTH * sizes.examples
+    if count < _LEAST_ROWS or not (may_use_rows and is_narrow and sizes.has_own_rows()):
         return by_leaf()
     draws = -(-_DRAWS_PER_ROW * count // sizes.examples)
     rows = sketched_rows(in_parts(max(count // draws, 1)), key, count, draws)
@@ -121,12 +124,14 @@ def _filling(sketch: RowsForm, prior: PyTree) -> Array:
 @jax.jit
 def _solve_for_filling(sketch: RowsForm, prior: Any) -> Array:
     """Without a prior, take the evidence's: the number of those directions over ‖params‖²."""
-    values, norm = lax.stop_gradient((jnp.diag(sketch.kernel), trees.norm(sketch.like)))
+    values, square = lax.stop_gradient(
+        (jnp.diag(sketch.kernel), trees.dot(sketch.like, sketch.like))
+    )
 
     def halve(_: int, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
         low, high = bounds
         filling = (low + high) / 2
-        shift = (1 - filling) * (filling * len(values) / norm / norm if prior is None else prior)
+        shift = (1 - filling) * (filling * len(values) / square if prior is None else prior)
         is_low = jnp.mean(values / (values + shift)) > filling
         return jnp.where(is_low, filling, low), jnp.where(is_low, high, filling)
 

@@ -188,7 +188,9 @@ def _with_prior(
     if prior is None:
         prior = _best_prior(form, trees.norm(params))
     # A traced damping cannot be refused.
-    spoiler = jnp.where(trees.norm(form.shift) == 0, 0, jnp.nan).astype(trees.scalar_dtype(params))
+    spoiler = jnp.where((trees.flatten(form.shift) == 0).all(), 0, jnp.nan).astype(
+        trees.scalar_dtype(params)
+    )
     prior, by_leaf = jax.tree.map(lambda x: spoiler + x.astype(spoiler.dtype), (prior, by_leaf))
     precision = form.shifted(jax.tree.leaves(prior)[0]) if is_one else form._shifted(by_leaf)
     return precision, prior, jnp.isfinite(precision.log_determinant())
