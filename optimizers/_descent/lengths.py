@@ -45,7 +45,7 @@ class Survey(NamedTuple):
         farthest: The largest root mean square that its recent travel has had, in its unit.
         extent: About how large it is now.
         roaming: That travel over what a random walk of the same steps would have.
-        reached: The share of its entries that its gradient reaches, as few of a table's are.
+        reached: The part of its rows that its gradient reaches, as few of a table's are.
     """
 
     farthest: Array
@@ -100,7 +100,9 @@ def survey(
         found = _RMS_PER_SIZE * layers.join(map(size_of, params))
         extent = jnp.minimum(extent, _SLACK * jnp.maximum(found, start.floor * fall))
     roaming = jnp.where(walk > 0, jnp.sqrt(travel / walk), 1)
-    reached = layers.join(mean_absolute(jnp.sign(abs(each))) for each in gradients)
+    # A saturated unit has a column of zeros, and must not be driven further.
+    rows = (jnp.max(abs(each), axis=2, keepdims=True) for each in gradients)
+    reached = layers.join(mean_absolute(jnp.sign(each)) for each in rows)
     reached = jnp.where(~layers.is_vector & (reached > 0), reached, old.reached)
     return Survey(farthest, extent, roaming, reached)
 

@@ -98,6 +98,8 @@ def least_squares(
 
     if jax.sharding.get_abstract_mesh().manual_axes:
         start = varying_as(start, (jax.jit(evaluate)(start, arrays), box, where))
+        # A loop in the model, such as polyval's, takes the type of its carry from the data.
+        arrays = varying_as(jax.tree.map(jnp.asarray, arrays), start)
     fn = Recorded(evaluate)
     first = jax.eval_shape(lambda: fn(start, arrays))
     masks, loss = checked_masks(where, first), loss or Squares()

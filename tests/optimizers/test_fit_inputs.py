@@ -155,7 +155,7 @@ def test_each_device_of_a_shard_map_fits_its_own_data(front):
     def fit(y):
         if front == "minimize":
             return optimizers.minimize(
-                lambda p: jnp.sum(line(p, {"x": X, "y": y}) ** 2), np.ones(2)
+                lambda p: jnp.sum((p[0] * X + p[1] - y) ** 2), np.ones(2)
             ).params
         return fit_line(data={"x": X, "y": y}, bounds=(-9, 9)).params
 

@@ -42,8 +42,10 @@ def train_and_test():
 @pytest.mark.rotating
 def test_both_optimizers_end_within_a_point_of_adam(changes):
     habit = dataclasses.replace(SHORT, **changes)
+    # Saturated units make a run chaotic, so that one seed's error scatters by most of a point.
+    seeds = range(4 if habit.white > 1 else 1)
     adam, *ours = (
-        habits.error_percent(habit, name, *train_and_test(), seed=0)
+        np.mean([habits.error_percent(habit, name, *train_and_test(), seed=s) for s in seeds])
         for name in ("adam", *habits.OURS)
     )
     assert max(ours) < min(adam + 1, 30)
