@@ -48,6 +48,7 @@ class Flow(NamedTuple):
         cause: Why it is `MIXED`.
         column: Where a `PLACE` lies along the last axis of an array of indices.
         is_interleaved: Whether an example's rows may lie apart, as in a flat time-major sequence.
+        square: The sum of which it is the root, since `norm(x) ** 2` is a sum again.
     """
 
     kind: Kind
@@ -55,6 +56,7 @@ class Flow(NamedTuple):
     cause: str = ""
     column: int = 0
     is_interleaved: bool = False
+    square: "Flow | None" = None
 
 
 class Result(NamedTuple):
@@ -64,7 +66,7 @@ class Result(NamedTuple):
     """Those that grow with the batch."""
 
 
-_MARK = "curvature_examples"
+EXAMPLES, GHOST = "curvature_examples", "curvature_ghost_batches"
 _ZERO = Flow(Kind.SHARED, None)
 _SLICES = {"slice", "dynamic_slice", "split"}
 _COPIES = {
@@ -85,25 +87,30 @@ _EXPONENTS = {"sqrt": 0.5, "rsqrt": -0.5, "square": 2}
 _ON_MATRICES = {"geqrf", "householder_product", "lu", "qr", "svd"}
 
 
-def marked(tree: PyTree) -> PyTree:
+def marked(tree: PyTree, mark: str) -> PyTree:
     """Declare that arrays have a row for each example, or else are right as they are."""
-    return jax.tree.map(lambda x: checkpoint_name(x, _MARK) if is_array(x) else x, tree)
+    return jax.tree.map(lambda x: checkpoint_name(x, mark) if is_array(x) else x, tree)
 
 
 def follow_examples(
-    fn: Callable[[int], Sequence[Any]], factor: int, unit: int, synced: Sequence[Hashable]
+    fn: Callable[[int], Sequence[Any]],
+    factor: int,
+    unit: int,
+    synced: Sequence[Hashable],
+    is_strict: bool,
 ) -> list[Result] | None:
     """Describe the results of `fn(copies)`, or return None if its program changes with `copies`.
 
     Args:
-        fn: Runs on so many copies of a batch, whose leaves it has `marked`.
+        fn: Runs on so many copies of a batch, whose leaves it has `marked` as `EXAMPLES`.
         factor: The copies of the second trace. The first has one.
         unit: What divides the lengths of all leaves of the batch.
         synced: The named axes over which a collective reaches all examples.
+        is_strict: Whether ghost statistics and random numbers that go by place count as mixing.
     """
     try:
         one, other = jax.make_jaxpr(lambda: fn(1))(), jax.make_jaxpr(lambda: fn(factor))()
-        flows = _Walk(factor, unit, synced).program(one, other, [], is_solver=False)
+        flows = _Walk(factor, unit, synced, is_strict).program(one, other, [], is_solver=False)
     except Exception:
         # The function is the user's, and may refuse another batch size in any way.
         return None
@@ -115,6 +122,7 @@ class _Walk(NamedTuple):
     factor: int
     unit: int
     synced: Sequence[Hashable]
+    is_strict: bool
 
     def program(self, one: Any, other: Any, given: list[Flow], is_solver: bool) -> list[Flow]:
         constants = zip(getattr(one, "consts", ()), getattr(other, "consts", ()), strict=True)
@@ -212,12 +220,15 @@ class _Walk(NamedTuple):
         name, result = eqn.primitive.name, eqn.outvars[index]
         axes = _grown(result, twin.outvars[index])
         operand_axes = list(map(_grown, eqn.invars, twin.invars))
-        if name == "name" and eqn.params["name"] == _MARK:
+        if self.is_strict and name.startswith("random") and axes and not any(operand_axes):
+            return _mixed(POSITION)
+        marks = (EXAMPLES,) if self.is_strict else (EXAMPLES, GHOST)
+        if name == "name" and eqn.params["name"] in marks:
             is_rows = flows[0].kind == Kind.ROWS
             return flows[0] if is_rows else Flow(Kind.ROWS if axes else Kind.VOUCHED)
         if name == "optimization_barrier":
             return flows[index]
-        if name == "random_fold_in":
+        if name == "random_fold_in" and not self.is_strict:
             # Any numbering of the examples gives them equally random keys.
             flows = [f for f in flows if f.kind != Kind.PLACE and f.cause != POSITION]
             return _merged([Flow(Kind.SHARED), *flows])
@@ -236,8 +247,12 @@ class _Walk(NamedTuple):
         is_control = is_solver or name.startswith("unvmap") or name in ("reduce_and", "reduce_or")
         if is_control and not _shape(result) and any(operand_axes):
             return Flow(Kind.VOUCHED if is_solver else Kind.SHARED)
+        if flows and flows[0].square and _exponent(eqn) == 2:
+            return flows[0].square
+        if name == "sqrt" and flows[0].kind == Kind.POOLED:
+            return _mixed(STATISTIC)._replace(square=flows[0])
         if mixed := [flow for flow in flows if flow.kind == Kind.MIXED]:
-            return _mixed(cause) if cause and mixed[0].cause == COUNT else mixed[0]
+            return _mixed(cause if cause and mixed[0].cause == COUNT else mixed[0].cause)
         vouched = [
             a for flow, a in zip(flows, operand_axes, strict=True) if flow.kind == Kind.VOUCHED
         ]
@@ -274,8 +289,8 @@ def _computed(
         left, right = powers
         is_zero = left is None or (right is None and name != "div")
         power = None if is_zero else (left or 0) + (right or 0) * (-1 if name == "div" else 1)
-    elif name in _EXPONENTS or name == "integer_pow":
-        power = (powers[0] or 0) * _EXPONENTS.get(name, eqn.params.get("y"))
+    elif (exponent := _exponent(eqn)) is not None:
+        power = (powers[0] or 0) * exponent
     elif name in _LINEAR:
         terms = _merged(_terms(name, flows))
         if terms.kind == Kind.MIXED:
@@ -295,6 +310,11 @@ def _computed(
     is_interleaved |= name == "concatenate" and eqn.params["dimension"] in axes
     is_interleaved |= name == "tile"
     return Flow(kind, power, is_interleaved=is_interleaved)
+
+
+def _exponent(eqn: Any) -> float | None:
+    name = eqn.primitive.name
+    return eqn.params["y"] if name == "integer_pow" else _EXPONENTS.get(name)
 
 
 def _terms(name: str, flows: list[Flow]) -> list[Flow]:
@@ -368,8 +388,10 @@ def _along_examples(
 def _merged(flows: Sequence[Flow]) -> Flow:
     """Describe a value that is any one of these, or their sum."""
     worst = max(flows, key=lambda flow: flow.kind)
-    if worst.kind >= Kind.VOUCHED or len(set(flows)) == 1:
+    if len(set(flows)) == 1:
         return worst
+    if worst.kind >= Kind.VOUCHED:
+        return worst._replace(square=None)
     if worst.kind == Kind.PLACE:
         return _mixed(POSITION)
     powers = {flow.power for flow in flows} - {None}

@@ -38,7 +38,7 @@ def ghost_batches(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """
 
     def in_parts(*args: Any, **kwargs: Any) -> PyTree:
-        return coupling.marked(fn(*args, **kwargs))
+        return coupling.marked(fn(*args, **kwargs), coupling.GHOST)
 
     return functools.update_wrapper(in_parts, fn, assigned=(), updated=())
 
@@ -105,20 +105,23 @@ def divide(
 
 def has_own_rows(model: Callable[[PyTree], list[Array]], split: Split) -> bool:
     """Tell whether each example has one row in every output, which reads no other example."""
-    outputs = _follow(model, split) if len(_lengths(split)) == 1 else None
+    outputs = _follow(model, split, is_strict=True) if len(_lengths(split)) == 1 else None
     rows = _least_copies(split) * split.size
     return outputs is not None and all(
         each.axes == [0] and each.shape[0] == rows and not _fault(each, split) for each in outputs
     )
 
 
-def _follow(fn: Callable[[PyTree], list[Array]], split: Split) -> list[Result] | None:
+def _follow(
+    fn: Callable[[PyTree], list[Array]], split: Split, *, is_strict: bool = False
+) -> list[Result] | None:
     least = _least_copies(split)
     return coupling.follow_examples(
         lambda copies: fn(_stand_in(split.batch, least * copies)),
         factor=max(split.devices, 2),
         unit=least * math.gcd(*_lengths(split)),
-        synced=() if split.microbatch_size else split.axes,
+        synced=() if split.microbatch_size or is_strict else split.axes,
+        is_strict=is_strict,
     )
 
 
@@ -184,6 +187,8 @@ def _stand_in(batch: PyTree, copies: int) -> PyTree:
         if not has_examples(leaf):
             return leaf
         shape = (copies * len(leaf), *leaf.shape[1:])
-        return coupling.marked(zeros_of_type(jax.typeof(leaf).update(shape=shape)))
+        return coupling.marked(
+            zeros_of_type(jax.typeof(leaf).update(shape=shape)), coupling.EXAMPLES
+        )
 
     return jax.tree.map(longer, batch)

@@ -76,7 +76,7 @@ class RowsForm(Form):
     def _determined(self) -> Array:
         identity = jnp.eye(len(self.factor), dtype=self.factor.dtype)
         inverse = solve_triangular(self.factor, identity, lower=True)
-        # Row i of L⁻¹ has the squared length 1 less its share of the count, which may be tiny.
+        # Row i of L⁻¹ has the squared length 1 less its part of the count, which may be tiny.
         below = jnp.sum(jnp.tril(self.factor, -1) ** 2, axis=1)
         own = (jnp.diag(self._scaled_kernel()) - below) / jnp.diag(self.factor) ** 2
         return own.sum() - jnp.sum(jnp.tril(inverse, -1) ** 2)

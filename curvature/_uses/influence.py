@@ -41,7 +41,7 @@ class Influence:
     Attributes:
         values: ∇ℓ(query)ᵀ (G + damping)⁻¹ ∇ℓ(example), with a column for each example. Training
             without one of N examples raises the query's loss by about that value / N. With a
-            `(total, weight)` loss, the example's share of all weight takes the place of 1 / N.
+            `(total, weight)` loss, the example's fraction of all weight takes the place of 1 / N.
         residual_norms: ‖b − Ax‖ / ‖b‖ of the query's solve, from a fresh product.
         converged: Whether the solve met `rtol`, and rounding left it at least two digits.
         iterations: How many products it took.

@@ -55,10 +55,11 @@ LOSSES = {
     "weighted": of_entropies(lambda each, b: each.sum(1) @ (b["weight"] / b["weight"].sum())),
     "root": of_entropies(lambda each, b: jnp.sqrt(each.mean())),
     "sum_and_mean": of_entropies(lambda each, b: each[:, 0].sum() + each[:, 1].mean()),
+    "norm": lambda z, b: jnp.linalg.norm(z) ** 2 / len(z),
     "first_rows": of_entropies(lambda each, b: each[:5].mean()),
     "contrastive": lambda z, b: jax.nn.logsumexp(z[:, 0] @ z[:, 1].T, axis=1).mean(),
 }
-ADDITIVE = {"sum": "sum", "mean": "mean", "over_positions": "mean", "pair": None}
+ADDITIVE = {"sum": "sum", "mean": "mean", "over_positions": "mean", "pair": None, "norm": "mean"}
 
 
 def scalar(loss_fn):
@@ -80,6 +81,10 @@ def cut(ends):
 
 
 def check_equals_dense_or_is_refused(loss, mode, size, ends, reduction):
+    if mode == "explicit_batch" and loss in ("contrastive", "first_rows"):
+        # JAX refuses these on Explicit axes, split or not.
+        mode = "auto_batch"
+
     def product(weights, batch, axis_name=None):
         options = dict(microbatch_size=size, axis_name=axis_name, reduction=reduction)
         return curvature.gvp(forward, LOSSES[loss], weights, VECTOR, batch=batch, **options)
@@ -125,7 +130,7 @@ def test_that_holds_on_many_more_draws(loss, mode, size, ends, reduction):
 
 
 @pytest.mark.parametrize(
-    ("loss", "mode"), [("masked", "shard_map"), ("contrastive", "explicit_batch"), ("sum", "pmap")]
+    ("loss", "mode"), [("masked", "shard_map"), ("weighted", "explicit_batch"), ("sum", "pmap")]
 )
 @pytest.mark.rotating
 def test_a_loss_that_is_no_plain_mean_is_exact_in_micro_batches_on_devices(loss, mode):
@@ -256,3 +261,8 @@ def test_an_ordinary_model_is_split_without_holding_all_outputs(name):
 def test_a_model_that_takes_one_batch_size_alone_draws_a_warning():
     with pytest.warns(UserWarning, match="not known whether the batch can be split"):
         problem_of(lambda z, b: z.reshape(4, 10))
+
+
+@pytest.mark.parametrize("name", ["layer_norm", "ghost", "dropout", "over_time"])
+def test_only_a_model_whose_rows_stand_alone_is_run_on_single_examples(name):
+    assert problem_of(INDEPENDENT[name]).has_own_rows() == (name == "layer_norm")
