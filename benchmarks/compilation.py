@@ -1,79 +1,85 @@
-"""Time the tracing and compiling of one training step, relative to Muon's."""
+"""Time the tracing and compiling of four programs, against another checkout of this library."""
 
+import argparse
+import json
+import os
+import subprocess
+import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 
 import jax
-import optax
+import jax.numpy as jnp
+import numpy as np
 
 import optimizers
-from benchmarks import arguments
-from benchmarks.contestants.optax_peers import muon_axes
 from benchmarks.report import RESULTS, markdown_table
-from benchmarks.tasks import TASKS, autoencoder
-from benchmarks.tasks.layers import dense, init_mlp
-from benchmarks.tasks.task import PyTree
-
-OURS = "kronecker_descent", "hessian_free", "hessian_free, same_batch=False"
-Model = tuple[Callable[..., PyTree], Callable[..., PyTree], PyTree, PyTree]
+from benchmarks.tasks import autoencoder, hard_pdes
+from benchmarks.tasks.layers import init_mlp
 
 
-def many_leaves(count: int) -> Model:
-    def forward_fn(params: PyTree, batch: PyTree) -> PyTree:
+def seconds() -> dict[str, float]:
+    def timed(fn, *args):
+        jax.clear_caches()
+        began = time.perf_counter()
+        jax.jit(fn).lower(*args).compile()
+        return time.perf_counter() - began
+
+    def of_step(params, batch, *functions, **options):
+        optimizer = optimizers.hessian_free(*functions, **options)
+        state = jax.eval_shape(optimizer.init, params)
+        return timed(lambda s, p, b: optimizer.update(None, s, p, batch=b), state, params, batch)
+
+    def network(params, batch):
         x = batch["x"]
         for layer in params:
-            x += jax.nn.tanh(dense(layer, x))
+            x = jnp.tanh(x @ layer["kernel"] + layer["bias"])
         return x
 
-    params = init_mlp((32,) * (count // 2 + 1), seed=0)
-    return forward_fn, autoencoder.loss_fn, params, {"x": jax.numpy.zeros((64, 32))}
+    def decay(p, y):
+        return p[0] * jnp.exp(-p[1] * np.linspace(0, 4, 40)) + p[2] - y
 
+    def fitted(p, y):
+        fit = optimizers.least_squares(decay, p, batch=y)
+        return fit.params, fit.standard_errors, fit.status
 
-def of_task(name: str, data: Path) -> Model:
-    task = TASKS[name](data)
-    batch = task.sample(task.source(0), jax.numpy.int32(0), batch_size=64)
-    return task.forward_fn, task.loss_fn, task.init(0), batch
+    def minimized(p, y):
+        fit = optimizers.minimize(optimizers.hessian_free(decay, lambda r, _: r @ r), p, batch=y)
+        return fit.params, fit.status
 
-
-def seconds(name: str, model: Model) -> float:
-    forward_fn, loss_fn, params, batch = model
-    optimizer = {
-        "muon": optax.contrib.muon(0.02, muon_weight_dimension_numbers=muon_axes),
-        "kronecker_descent": optimizers.kronecker_descent(),
-    }.get(name, optimizers.hessian_free(forward_fn, loss_fn))
-    keywords = {"same_batch": False} if name == OURS[-1] else {}
-
-    def step(params: PyTree, state: PyTree, batch: PyTree) -> tuple[PyTree, PyTree]:
-        grads = jax.grad(lambda params: loss_fn(forward_fn(params, batch), batch))(params)
-        updates, state = optimizer.update(grads, state, params, batch=batch, **keywords)
-        return optax.apply_updates(params, updates), state
-
-    state = jax.eval_shape(optimizer.init, params)
-    jax.clear_caches()
-    began = time.perf_counter()
-    jax.jit(step).lower(params, state, batch).compile()
-    return time.perf_counter() - began
+    layers, batch = init_mlp((784, 256, 64, 256, 784), 0), {"x": jnp.zeros((128, 784))}
+    found = {"A mini-batch step": of_step(layers, batch, network, autoencoder.loss_fn)}
+    task = hard_pdes.build(hard_pdes.EQUATIONS["burgers"], [12] * 3, 1000, is_plain=True)
+    functions, balance = (task.forward_fn, task.loss_fn), optimizers.BalanceTerms()
+    found["A PINN's step"] = of_step(task.init(0), task.data, *functions, balance=balance)
+    found["`least_squares`, with errors"] = timed(fitted, np.ones(3), np.ones(40))
+    return found | {"`minimize`": timed(minimized, np.ones(3), np.ones(40))}
 
 
 def main() -> None:
-    parser = arguments.parser(__doc__)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--against", type=Path, help="a checkout, as from git worktree")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    models = {
-        name: of_task(name, args.data) for name in ("autoencoder", "classifier", "transformer")
-    }
-    models |= {f"{count} small leaves": many_leaves(count) for count in (30, 300)}
-    rows = []
-    for title, model in models.items():
-        rounds = [{n: seconds(n, model) for n in ("muon", *OURS)} for _ in range(args.rounds)]
-        ratios = (median(times[name] / times["muon"] for times in rounds) for name in OURS)
-        rows.append([title, *(f"{ratio:.1f}" for ratio in ratios)])
-        print(*rows[-1], rounds, flush=True)
-    method = f"Time to trace and compile a step, over Muon's. Interleaved rounds: {args.rounds}."
-    table = markdown_table(["Model", *OURS], rows)
-    (RESULTS / "compilation.md").write_text(f"# Compilation\n\n{method}\n\n{table}\n")
+    if args.against is None:
+        return print(json.dumps(seconds()))
+
+    def in_checkout(root: Path) -> dict[str, float]:
+        environment = os.environ | {"PYTHONPATH": str(root.resolve())}
+        command = [sys.executable, "-P", __file__]
+        return json.loads(subprocess.check_output(command, env=environment).splitlines()[-1])
+
+    roots = Path(__file__).parents[1], args.against
+    rounds = [list(map(in_checkout, roots)) for _ in range(args.rounds)]
+    rows = [
+        [name, *(f"{median(each[i][name] for each in rounds):.1f}" for i in (0, 1))]
+        + [f"{median(ours[name] / other[name] for ours, other in rounds):.2f}"]
+        for name in rounds[0][0]
+    ]
+    table = markdown_table(["Program", "Seconds", "In the other checkout", "Ratio"], rows)
+    print(page := f"# Compilation\n\nMedians of {args.rounds} interleaved rounds.\n\n{table}\n")
+    (RESULTS / "compilation.md").write_text(page)
 
 
 if __name__ == "__main__":

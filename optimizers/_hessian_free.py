@@ -61,7 +61,8 @@ def hessian_free(
     or ∞ in the loss, the gradient or a product gives a zero update, and never enters the state but
     for `info`. In float64 with up to 2,048 parameters, an exact solve on a stream adds the
     curvature of earlier batches, which takes the square of that many numbers in the state. A
-    batch far beyond `Automatic`'s sketch is stepped on by random shares, while those pay.
+    batch far beyond `Automatic`'s sketch is stepped on by random shares, while those pay. `explain`
+    says which of these a problem gets.
 
     >>> import jax.numpy as jnp
     >>> import optimizers

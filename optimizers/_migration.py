@@ -25,7 +25,8 @@ def migrate_state(saved: PyTree, like: PyTree) -> PyTree:
     From 0.1.0 the count, the damping, the last step, the preconditioner's state and `info` carry
     over. Kronecker descent has taken the place of its averaging, and starts from `like`, with a
     short warm-up. From 0.2.0 all carries over too: descent's momentum as it is, and the sizes,
-    lengths and factors of its tiles merged for each layer. Its first dozen steps are shorter.
+    lengths and factors of its tiles merged for each layer. Its first dozen steps are shorter. The
+    default of `hessian_free` no longer has the state of `Kronecker`, which it does not read.
 
     Args:
         saved: The checkpoint as it is read without a template: by `pickle`, by Flax's

@@ -111,6 +111,8 @@ class HessianFree:
         check_call(self.balance, grads, state, keywords)
         objective = self.objective.called_with(params, grads, keywords)
         if intercept := interceptor.get():
+            # The model may hold an optimizer of its own.
+            interceptor.set(None)
             if (changed := intercept(Call(self, objective))) is None:
                 return trees.zeros_like(params), state
             objective, same_batch = changed, True
@@ -218,7 +220,7 @@ def call_within(optimizer: Any, params: PyTree, **keywords: Any) -> Call:
     """Return the one `hessian_free` inside any wrappers, and the objective that they give it."""
     calls: list[Call] = []
     state = optimizer.init(params)
-    if any(map(is_own, jax.tree.leaves(state, is_leaf=is_own))):
+    if sum(map(is_own, jax.tree.leaves(state, is_leaf=is_own))) == 1:
         intercepted(calls.append, lambda: optimizer.update(None, state, params, **keywords))
     if len(calls) != 1:
         raise TypeError("optimizer must hold exactly one hessian_free or martens_hessian_free.")

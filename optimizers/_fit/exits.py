@@ -15,6 +15,8 @@ from optimizers._problems.bounds import Box
 _RUNGS = 48
 # Each costs a ladder of evaluations, and a large model may have thousands of unused parameters.
 _MAX_PARAMETERS = 16
+# As just inside a bound of zero.
+_ALMOST_ZERO = 2.0**-70
 
 
 class WayOut(NamedTuple):
@@ -51,7 +53,7 @@ def search_exits(
 
 def by_scaling(point: Array, effects: Array, lengths: Array, is_faint: Array) -> Exits:
     """Scale, all at once and then one at a time, the parameters that have next to no effect."""
-    base = jnp.where(point == 0, 1, point)
+    base = jnp.where(abs(point) < _ALMOST_ZERO, 1, point)
     places = jnp.cumsum(is_faint.astype(jnp.int32))
 
     def exit_at(index: Array) -> Array:

@@ -5,6 +5,7 @@
 
 import contextlib
 from collections.abc import Callable, Hashable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -86,15 +87,22 @@ def _fingerprint(value: Any) -> Hashable:
 
         inputs = tuple(map(name, [*value.constvars, *value.invars]))
         equations = tuple(
-            (e.primitive, _fingerprint(list(e.params.items())), *map(name, [*e.invars, *e.outvars]))
+            (e.primitive, _fingerprint(_options(e)), *map(name, [*e.invars, *e.outvars]))
             for e in value.eqns
         )
         return inputs, equations, tuple(map(name, value.outvars))
     if isinstance(value, tuple | list):
         return tuple(map(_fingerprint, value))
-    if hasattr(value, "debug_info"):
-        # A custom derivative is wrapped anew in each trace, so its place in the source names it.
-        return str(value.debug_info)
-    if callable(value) and getattr(value, "__module__", "").startswith("jax."):
-        return getattr(value, "__qualname__", value)
     return value if isinstance(value, Hashable) else id(value)
+
+
+def _options(equation: Any) -> list[Any]:
+    """A custom derivative is wrapped anew in each trace, and so is never equal to another.
+
+    That is right for the user's, which may close over other data, but not for that of `jax.nn.relu`.
+    """
+    primal = equation.params.get("call_jaxpr")
+    source = getattr(getattr(primal, "jaxpr", primal), "debug_info", None)
+    folders = Path(getattr(source, "func_filename", None) or "").parts[-4:-1]
+    is_jaxs_own = folders in [("jax", "_src", name) for name in ("nn", "numpy", "scipy")]
+    return [primal] if is_jaxs_own else list(equation.params.items())

@@ -36,6 +36,8 @@ class Minimum(NamedTuple):
 
 class _Carry(NamedTuple):
     point: Array
+    # The largest size that each parameter has had, which only bounds need.
+    peaks: Array | None
     damping: Array
     # Of the last step, as a part of the cost.
     promise: Array
@@ -59,15 +61,15 @@ def converge(
         is_finite = jnp.isfinite(local.cost) & jnp.all(is_held | jnp.isfinite(local.gradient))
         is_open = is_finite & (last.status == RUNNING)
         enough = rtol**2 * abs(local.cost) + local.noise
-        room = box and box.room(point, start)
+        peaks = None if last.peaks is None else jnp.maximum(abs(point), last.peaks)
+        room = box and box.room(point, peaks)
         step = try_steps(local, point, last.damping, is_held, box, room, enough, is_open)
 
         # Below the rounding of the cost the gradient still shows the way, while its promise falls.
         promise = step.promise / abs(local.cost)
         rate = promise / last.promise
-        is_done = (promise * jnp.minimum(rate, 1) <= (rtol / _MARGIN) ** 2) | ~(
-            rate < _SLOWEST_RATE
-        )
+        is_small = promise * jnp.minimum(rate, 1) <= (rtol / _MARGIN) ** 2
+        is_done = is_small | ~(rate < _SLOWEST_RATE)
         has_ended = (step.outcome == Outcome.STALLED) | ((step.outcome == Outcome.FAINT) & is_done)
         way_out = search_exits(local, point, is_held, box, has_ended & is_open)
         verdict = jnp.where(
@@ -83,7 +85,7 @@ def converge(
             (step.point, step.cost, step.damping * factor),
         )
         return (
-            _Carry(point, damping, promise, status),
+            _Carry(point, peaks, damping, promise, status),
             as_params(point),
             cost * local.unit * local.unit,
         )
@@ -92,7 +94,8 @@ def converge(
     status = jnp.where(is_valid, RUNNING, Status.NON_FINITE).astype(jnp.int32)
     one = jnp.ones((), start.dtype)
     damping = (first_damping or _FIRST_DAMPING) * one
-    first = _Carry(jnp.where(is_valid, start, jnp.nan), damping, one, status)
+    peaks = None if box is None else abs(start)
+    first = _Carry(jnp.where(is_valid, start, jnp.nan), peaks, damping, one, status)
     end, steps, history, is_stopped = watch.run(
         lambda carry: carry.status == RUNNING, advance, first, like=start
     )

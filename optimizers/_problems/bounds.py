@@ -42,16 +42,14 @@ class Box(NamedTuple):
 
         return jax.tree.map(holds, point, gradient, *self)
 
-    def room(self, point: PyTree, start: PyTree) -> "Box":
-        """Return the bounds on the next step."""
+    def room(self, point: Array, peaks: Array) -> "Box":
+        """Return the bounds on the next step, given the largest sizes so far."""
 
-        def room(bound: Array, x: Array, first: Array) -> Array:
-            is_near = abs(bound - x) <= _NEAR * jnp.maximum(
-                jnp.maximum(abs(first), abs(x)), abs(bound)
-            )
-            return jnp.where(is_near, 1, _APPROACH) * (bound - x)
+        def room(bound: Array) -> Array:
+            is_near = abs(bound - point) <= _NEAR * jnp.maximum(peaks, abs(bound))
+            return jnp.where(is_near, 1, _APPROACH) * (bound - point)
 
-        return Box(*(jax.tree.map(room, side, point, start) for side in self))
+        return Box(*map(room, self))
 
     def moved(self, point: PyTree, step: PyTree) -> PyTree:
         """Add a step. One that was meant to end on a bound does so, whatever the rounding."""

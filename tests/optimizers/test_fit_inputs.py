@@ -136,6 +136,17 @@ def test_a_change_anywhere_in_the_function_is_not_taken_for_a_repeat(place):
         assert_close(optimizers.least_squares(residuals, 1.0).params, X @ y / (X @ X), 1e-12)
 
 
+@pytest.mark.slow
+def test_a_custom_derivative_does_not_keep_the_data_of_an_earlier_fit():
+    def slope_through(x):
+        model = jax.custom_jvp(lambda p: p * x)
+        model.defjvps(lambda tangent, *_: tangent * x)
+        return optimizers.least_squares(lambda p: model(p) - Y, 1.0).params
+
+    for x in X, X[::-1]:
+        assert_close(slope_through(x), x @ Y / (x @ x))
+
+
 def test_the_model_runs_in_full_precision_unless_the_user_chose_another():
     def precisions():
         traced = jax.make_jaxpr(
