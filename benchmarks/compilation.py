@@ -72,11 +72,11 @@ def main() -> None:
 
     roots = Path(__file__).parents[1], args.against
     rounds = [list(map(in_checkout, roots)) for _ in range(args.rounds)]
-    rows = [
-        [name, *(f"{median(each[i][name] for each in rounds):.1f}" for i in (0, 1))]
-        + [f"{median(ours[name] / other[name] for ours, other in rounds):.2f}"]
-        for name in rounds[0][0]
-    ]
+    rows = []
+    for name in rounds[0][0]:
+        times = np.array([[each[name] for each in pair] for pair in rounds])
+        ratio = median(times[:, 0] / times[:, 1])
+        rows.append([name, *(f"{x:.1f}" for x in np.median(times, axis=0)), f"{ratio:.2f}"])
     table = markdown_table(["Program", "Seconds", "In the other checkout", "Ratio"], rows)
     print(page := f"# Compilation\n\nMedians of {args.rounds} interleaved rounds.\n\n{table}\n")
     (RESULTS / "compilation.md").write_text(page)

@@ -99,7 +99,7 @@ def _fingerprint(value: Any) -> Hashable:
 def _options(equation: Any) -> list[Any]:
     """A custom derivative is wrapped anew in each trace, and so is never equal to another.
 
-    That is right for the user's, which may close over other data, but not for that of `jax.nn.relu`.
+    That is right for the user's, which may close over other data, but not for `jax.nn.relu`'s.
     """
     primal = equation.params.get("call_jaxpr")
     source = getattr(getattr(primal, "jaxpr", primal), "debug_info", None)

@@ -62,7 +62,7 @@ def converge(
         is_open = is_finite & (last.status == RUNNING)
         enough = rtol**2 * abs(local.cost) + local.noise
         peaks = None if last.peaks is None else jnp.maximum(abs(point), last.peaks)
-        room = box and box.room(point, peaks)
+        room = None if box is None or peaks is None else box.room(point, peaks)
         step = try_steps(local, point, last.damping, is_held, box, room, enough, is_open)
 
         # Below the rounding of the cost the gradient still shows the way, while its promise falls.

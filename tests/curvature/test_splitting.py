@@ -52,7 +52,9 @@ LOSSES = {
     "over_positions": of_entropies(lambda each, b: each.mean()),
     "masked": of_entropies(lambda each, b: jnp.sum(b["mask"] * each) / b["mask"].sum()),
     "pair": of_entropies(lambda each, b: (jnp.sum(b["mask"] * each), b["mask"].sum())),
-    "weighted": of_entropies(lambda each, b: each.sum(1) @ (b["weight"] / b["weight"].sum())),
+    "weighted": of_entropies(
+        lambda each, b: jnp.sum(each.T * b["weight"][None] / b["weight"].sum())
+    ),
     "root": of_entropies(lambda each, b: jnp.sqrt(each.mean())),
     "sum_and_mean": of_entropies(lambda each, b: each[:, 0].sum() + each[:, 1].mean()),
     "norm": lambda z, b: jnp.linalg.norm(z) ** 2 / len(z),
