@@ -1,6 +1,7 @@
 """The form that `laplace` takes: exact where either side is small, and else the nearest to that."""
 
 import bisect
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -98,9 +99,16 @@ def default_form(
     if is_dense_cheap:
         return dense_form(matrix)
 
-    def by_leaf() -> Form:
-        is_by_entry = any(map(jnp.ndim, jax.tree.leaves(prior)))
-        return (diagonal_form if is_by_entry else kronecker)(matrix, key=key)
+    def by_leaf(is_chosen: bool = True) -> Form:
+        form = diagonal_form if any(map(jnp.ndim, jax.tree.leaves(prior))) else kronecker
+        if is_chosen:
+            warnings.warn(
+                f"With {p:,} parameters and {m:,} outputs, laplace approximates the matrix by "
+                f"{form.__name__}, so variances can be several times too large or too small. Take "
+                "fewer parameters, such as the last layer's, or name that form with form=.",
+                stacklevel=5,
+            )
+        return form(matrix, key=key)
 
     count = bisect.bisect(range(p), float(_OPERATIONS), key=of_rows) - 1
     is_narrow = m <= _MAX_WIDTH * sizes.examples
@@ -111,7 +119,8 @@ def default_form(
     sketch = rows_form(matrix.like, rows)
     filling = _filling(sketch, prior)
     # The inverse of a sketch is on average that of (1 − filling) times the matrix.
-    return either(filling < _MAX_FILLING, sketch._scaled(1 / (1 - filling)), by_leaf)
+    unbiased, is_known = sketch._scaled(1 / (1 - filling)), not isinstance(filling, jax.core.Tracer)
+    return either(filling < _MAX_FILLING, unbiased, lambda: by_leaf(is_known))
 
 
 def _filling(sketch: RowsForm, prior: PyTree) -> Array:

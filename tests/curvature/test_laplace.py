@@ -1,5 +1,6 @@
 """The Laplace posterior, against Bayesian linear regression and dense matrices."""
 
+import contextlib
 import functools
 import pickle
 
@@ -323,7 +324,9 @@ def test_where_neither_side_is_small_a_sketch_gives_nearly_the_exact_variances(m
 def test_data_that_determine_more_than_the_sketch_holds_take_the_kronecker_form(transform):
     x, x_test = normal(0, 4000, 400), normal(1, 6, 400)
     predict = transform(lambda w: regression(w, batch=x).predict(x_test)[1])
-    assert_close(predict(np.ones(400)), exact_variances(x, x_test, 1.0), 0.2)
+    with contextlib.nullcontext() if transform is jax.jit else pytest.warns(match="by kronecker"):
+        found = predict(np.ones(400))
+    assert_close(found, exact_variances(x, x_test, 1.0), 0.2)
 
 
 @pytest.mark.slow
