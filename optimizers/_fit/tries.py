@@ -113,7 +113,10 @@ def try_steps(
         )
         has_stalled = (is_faint & last.has_dropped) | (last.tries >= _MAX_TRIES)
         outcome = jnp.where(has_stalled, Outcome.STALLED, Outcome.TRYING)
-        outcome = jnp.where(is_final, Outcome.FAINT, jnp.where(gains, Outcome.GAINED, outcome))
+        # If less damping has failed, a gain as faint as the promise before it is the last.
+        is_last = last.has_dropped & (gain <= 2 * enough) & ~(has_landed | is_unseen)
+        gained = jnp.where(is_last, Outcome.STALLED, Outcome.GAINED)
+        outcome = jnp.where(is_final, Outcome.FAINT, jnp.where(gains, gained, outcome))
 
         curvature = abs(slope) / jnp.sum((local.scales * free) ** 2)
         raised = _raised(
