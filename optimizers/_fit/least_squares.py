@@ -25,7 +25,7 @@ from optimizers._fit.result import LeastSquaresResult
 from optimizers._fit.solved import Solved
 from optimizers._fit.sparse import SPARSE_RTOL, InBlocks
 from optimizers._fit.trust_region import converge
-from optimizers._problems.bounds import Bounds, Box, checked_box
+from optimizers._problems.bounds import Bounds, Box, checked_box, confined
 from optimizers._problems.losses import Loss, Squares
 
 
@@ -134,15 +134,16 @@ def _fit(
 
     at_bound = jnp.zeros_like(start, bool) if box is None else box.touches(found.point)
     # A model such as x·log x has no value on its bound, but only a limit.
-    guards = [where_singular(box, fn, found.point) for fn in (residuals.cost, gradient)]
-    defined, smooth = map(residuals.within, guards)
-    solved = Solved(residuals, guards[1], jacobian, found.point, ~at_bound, absolute_sigma)
+    defined, smooth = (
+        residuals.within(where_singular(box, fn, found.point)) for fn in (residuals.cost, gradient)
+    )
+    solved = Solved(smooth, jacobian, found.point, ~at_bound, absolute_sigma)
     helper = solved if isinstance(jacobian, InBlocks) else None
     point = with_derivatives(found.point, gradient, box, found.status, helper)
     covariance: Covariance | Solved = dataclasses.replace(solved, point=point)
     if not isinstance(jacobian, InBlocks | ByProducts):
         covariance = _covariance(smooth, jacobian, point, ~at_bound, absolute_sigma)
-    values = defined.fn(point, residuals.batch)
+    values = confined(residuals.fn, defined.box)(point, residuals.batch)
     return LeastSquaresResult(
         params=layout.params(point),
         status=found.status,

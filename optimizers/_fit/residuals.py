@@ -26,6 +26,7 @@ class Residuals:
         masks: For each leaf of the residuals, None or which entries count.
         loss: Their loss.
         epsilon: The rounding unit of the coarsest parameter or residual.
+        box: The bounds that `fn` is kept just inside of.
     """
 
     fn: Callable[[Array, PyTree], PyTree]
@@ -33,10 +34,11 @@ class Residuals:
     masks: list[Array | None]
     loss: Loss
     epsilon: float = dataclasses.field(metadata={"static": True})
+    box: Box | None = None
 
     def blocks(self, point: Array) -> list[Array]:
         """Return each leaf as a matrix, whose rows are real numbers or a complex one's parts."""
-        leaves = jax.tree.leaves(self.fn(point, self.batch))
+        leaves = jax.tree.leaves(confined(self.fn, self.box)(point, self.batch))
         kept = (
             x if m is None else jnp.where(m, x, 0) for x, m in zip(leaves, self.masks, strict=True)
         )
@@ -45,7 +47,7 @@ class Residuals:
         ]
 
     def within(self, box: Box | None) -> "Residuals":
-        return dataclasses.replace(self, fn=confined(self.fn, box))
+        return dataclasses.replace(self, box=box)
 
     def values(self, point: Array) -> Array:
         return trees.flatten(self.blocks(point))

@@ -12,7 +12,6 @@ from curvature.extend import LinearMap, Products, trees
 from optimizers._fit.covariance import noise_of
 from optimizers._fit.jacobians import Jacobian
 from optimizers._fit.residuals import Residuals
-from optimizers._problems.bounds import Box
 
 # The directions that the data leave open are counted exactly up to this many, and else estimated.
 _PROBES = 16
@@ -24,7 +23,6 @@ _BLURRED = 0.01
 @dataclasses.dataclass(frozen=True)
 class Solved:
     residuals: Residuals
-    guard: Box | None
     jacobian: Jacobian
     point: Array
     is_free: Array
@@ -51,10 +49,9 @@ class Solved:
 
     def preconditioner(self) -> LinearMap:
         """Return about the inverse of the cost's Hessian, with ones for the held parameters."""
-        residuals = self.residuals.within(self.guard)
-        _, weighing, unit = residuals.weighed(self.point)
-        system = self.jacobian.linearized(residuals, self.point, weighing, unit).system
-        roots = residuals.epsilon**0.25 * system.columns
+        _, weighing, unit = self.residuals.weighed(self.point)
+        system = self.jacobian.linearized(self.residuals, self.point, weighing, unit).system
+        roots = self.residuals.epsilon**0.25 * system.columns
         solve = system.factor(jnp.where(self.is_free, roots, jnp.inf))
         return lambda b: jnp.where(self.is_free, solve(b) / unit**2, b)
 
@@ -63,7 +60,7 @@ class Solved:
 
         D is just large enough for a singular JᵀJ. Then gᵀx + ‖Dx‖² is gᵀ(JᵀJ)⁻¹g up to order D⁴.
         """
-        residuals, point = self.residuals.within(self.guard), self.point
+        residuals, point = self.residuals, self.point
         _, weighing, unit = residuals.weighed(point)
         unweighted = weighing._replace(weights=jnp.ones_like(weighing.weights))
         linear = self.jacobian.linearized(residuals, point, unweighted, unit)

@@ -16,6 +16,7 @@ from optimizers._fit.gauss_newton import Linear
 from optimizers._fit.inputs import Layout
 from optimizers._fit.local import Local
 from optimizers._fit.residuals import Residuals
+from optimizers._problems.bounds import confined
 from optimizers._problems.losses import Weighing
 
 # In operations of a large matrix product: one residual's part of a tangent pass, and the least that
@@ -30,13 +31,14 @@ SPARSE_RTOL = 1e-4
 class InBlocks:
     """Hold only the entries of J that can differ from zero."""
 
+    structure: sparse.Structure
     patterns: list | None
     plan: sparse.Plan
 
     @property
     def first_damping(self) -> float | None:
         """A graph bends as a whole, at so little cost that the usual damping would forbid it."""
-        return 1e-10 if self.plan.is_direct and not self.plan.elimination else None
+        return 1e-13 if self.plan.is_direct and not self.plan.elimination else None
 
     def adapted(self, local: Local, rtol: Array) -> Local:
         # Among thousands of blocks some only creep, as a far point does towards infinity.
@@ -51,9 +53,9 @@ class InBlocks:
     def linearized(
         self, residuals: Residuals, point: Array, weighing: Weighing, unit: Array
     ) -> Linear:
-        structure = sparse.find_structure(residuals.values, point)
-        assert structure is not None
-        jacobian = structure.at(point, self.patterns).map(lambda values: values / unit)
+        inside, arrays = confined(jnp.asarray, residuals.box)(point), residuals.within(None)
+        jacobian = self.structure.at(self.patterns, inside, *jax.tree.leaves(arrays))
+        jacobian = jacobian.map(lambda values: values / unit)
         sizes, slopes, weights = jacobian.map(abs), weighing.gradient, weighing.weights
         return Linear(
             system=sparse.Sparse(jacobian.with_rows_scaled(jnp.sqrt(weights)), self.plan),
@@ -69,11 +71,14 @@ class InBlocks:
         if not (elimination := self.plan.elimination):
             return jnp.zeros_like(point)
 
+        members, is_moved = elimination.members, ~np.isin(np.arange(len(point)), elimination.rest)
+
         def moved(shifts: Array) -> Array:
-            return residuals.values(point + elimination.spread(shifts[None]))
+            shifted = point + elimination.spread(jnp.broadcast_to(shifts[None], members.shape))
+            return sparse.with_leaves_fixed(residuals.values, shifted, is_moved)
 
         # No row reads two eliminated blocks, so they can all be moved at once.
-        _, second = columns_of(moved, jnp.zeros_like(point, shape=elimination.members.shape[1]))
+        _, second = columns_of(moved, jnp.zeros(members.shape[1], point.dtype))
         sums = jax.vmap(lambda row: elimination.sums(jacobian.cut(abs(row * slopes))))(second)
         return elimination.spread(sums.T)
 
@@ -86,6 +91,9 @@ def sparse_jacobian(
     # QR keeps more digits than the normal equations, so a small saving is not worth having.
     dense = (rows * size * (2 * size + _PASS) + 3 * size**3) / 4
     if (rival := min(dense, 1000 * _PASS * (rows + size))) <= _SEARCH:
+        return None
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.manual_axes or mesh.explicit_axes:
         return None
     leaves, tree = jax.tree.flatten((start, residuals))
     types = tuple(jax.ShapeDtypeStruct(np.shape(x), jnp.result_type(x)) for x in leaves)
@@ -130,7 +138,5 @@ def _planned(structure: sparse.Structure, layout: Layout, indices: tuple | None)
         starts.append(np.arange(leaf.size) % (width if 0 < width <= sparse.SHORT else 1) == 0)
     rows = [int(np.delete(own.shape, list(own.axes)).prod()) for own, _ in structure.groups]
     tables = [columns for columns, _ in patterns] if patterns else None
-    return InBlocks(
-        patterns,
-        sparse.plan_for(tables, rows, np.cumsum(np.concatenate(starts)), 4 * memory_budget()),
-    )
+    labels, budget = np.cumsum(np.concatenate(starts)), 4 * memory_budget()
+    return InBlocks(structure, patterns, sparse.plan_for(tables, rows, labels, budget))

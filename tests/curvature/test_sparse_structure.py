@@ -29,7 +29,7 @@ def found(fn, *indices, is_traced=False):
 
     @jax.jit
     def as_matrices(point, *indices):
-        jacobian = sparse.find_structure(lambda x: fn(x, *indices), point).at(point, patterns)
+        jacobian = structure.at(patterns, point, *indices)
         pushed = jax.vmap(jacobian.push, out_axes=1)(jnp.eye(point.size))
         pulled = jax.vmap(jacobian.pull)(jnp.eye(len(pushed)))
         return pushed, pulled, jacobian.column_norms(), [g.columns for g in jacobian.groups]
@@ -166,6 +166,7 @@ def test_blocks_that_disagree_with_jvp_are_nan():
 
     wrong = FIRST.copy()
     wrong[7] += 1
-    patterns = sparse.find_structure(fn, POINT, wrong).patterns([wrong])
-    structure = sparse.find_structure(lambda x: fn(x, FIRST), POINT)
-    assert np.isnan(jax.jit(lambda x: structure.at(x, patterns).groups[0].values)(POINT)).all()
+    structure = sparse.find_structure(fn, POINT, FIRST)
+    for indices in FIRST, wrong:
+        at = jax.jit(lambda x, i=indices: structure.at(structure.patterns([i]), x, FIRST).groups[0])
+        assert np.isnan(at(POINT).values).all() == (indices is wrong)

@@ -157,6 +157,32 @@ def test_fits_under_vmap_are_those_made_one_by_one():
 
 
 @slow
+def test_a_sharded_batch_gives_the_same_fit():
+    mesh = jax.make_mesh((2,), ("curves",), axis_types=(jax.sharding.AxisType.Auto,))
+    counts = jax.device_put(COUNTS, jax.NamedSharding(mesh, jax.P("curves")))
+    fit = optimizers.least_squares(decays, GUESS, batch=counts)
+    assert "Schur" in solver_of(fit)
+    np.testing.assert_allclose(fit.cost, by_scipy(decays, GUESS, COUNTS).cost, rtol=1e-9)
+
+
+@slow
+def test_peaks_are_not_lost_while_the_others_gain():
+    times, rng = np.linspace(0, 4, 24), np.random.default_rng(1)
+
+    def peaks(p, y):
+        height, centre, width = p["curves"].T[..., None]
+        return height * jnp.exp(-(((times - centre) / width) ** 2)) + p["floor"] - y
+
+    # Each overlaps the start. One further off has a local minimum of its own.
+    truth = rng.uniform([1.4, 1.2, 0.4], [2.8, 2.8, 0.9], size=(300, 3))
+    y = peaks({"curves": truth, "floor": 0.5}, 0.03 * rng.normal(size=(300, 24)))
+    start = {"curves": np.tile([2, 2, 0.6], (300, 1)), "floor": 0.3}
+    fit = optimizers.least_squares(peaks, start, batch=y)
+    assert fit.status == Status.CONVERGED
+    np.testing.assert_allclose(abs(fit.params["curves"]), truth, atol=0.15)
+
+
+@slow
 def test_float32_reaches_the_minimum_and_the_covariance_of_float64():
     expected = graph_by_scipy()
     with jax.enable_x64(False):

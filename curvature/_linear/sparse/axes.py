@@ -29,7 +29,7 @@ def landings(equation: Any, operand: int, axis: int) -> list[int | None]:
         axes, fixed = axes[params["cond_nconsts"] :], params["body_nconsts"]
         return _through_loop(params["body_jaxpr"], axes[:fixed], axes[fixed:], [])
     if name == "scan":
-        return _through_scan(params, axes)
+        return _through_scan(equation, axes)
     return [_landing(equation, operand, axis)] * len(equation.outvars)
 
 
@@ -113,10 +113,16 @@ def _through_loop(body: Any, fixed: list, carry: list, sliced: list) -> list[int
     return carry + results[len(carry) :]
 
 
-def _through_scan(params: Any, axes: list[int | None]) -> list[int | None]:
-    start, carried = params["num_consts"], params["num_carry"]
+def _through_scan(equation: Any, axes: list[int | None]) -> list[int | None]:
+    def count_whole(outside: Any, inside: Any) -> int:
+        return sum(x.aval.shape == y.shape for x, y in zip(outside, inside, strict=True))
+
+    # Releases of JAX differ in how they record these numbers.
+    body = equation.params["jaxpr"]
+    carried = count_whole(equation.outvars, body.out_avals)
+    start = count_whole(equation.invars, body.in_avals) - carried
     sliced = [None if axis is None else axis - 1 for axis in axes[start + carried :]]
-    results = _through_loop(params["jaxpr"], axes[:start], axes[start:][:carried], sliced)
+    results = _through_loop(body, axes[:start], axes[start:][:carried], sliced)
     carry, stacked = results[:carried], results[carried:]
     if MIXED in sliced and all(axis is None for axis in carry):
         # The axis is the one scanned over, and no round passes it on to the next: a `lax.map`.

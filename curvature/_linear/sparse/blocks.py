@@ -16,6 +16,11 @@ ROUNDINGS = 32
 FINE = 1e-10
 
 
+def held_once(indices: Any) -> Array:
+    """XLA would otherwise compile a copy of a constant table into each of its uses."""
+    return lax.optimization_barrier(jnp.asarray(indices, jnp.int32))
+
+
 def take(table: Any, indices: Any) -> Array:
     """Return rows of a table. The index just past its end stands for zeros."""
     padded = jnp.pad(table, [(0, 1)] + [(0, 0)] * (table.ndim - 1))

@@ -21,7 +21,7 @@ from scipy.sparse.linalg import spilu
 
 Solve = Callable[[Array], Array]
 # What an operation costs, as a multiple of one in a large matrix product. Measured on a CPU.
-INDEXED, _BANDED, _HOST_CALL = 20, 2, 2e7
+INDEXED, _BANDED, _HOST_CALL, _THREADS = 20, 2, 2e7, 5e8
 
 
 class Direct(NamedTuple):
@@ -41,11 +41,13 @@ def cheapest(rows: Any, columns: Any, size: int, limit: float, budget: float) ->
     low, high = (np.append(f(rows, columns), np.arange(size)) for f in (np.minimum, np.maximum))
     keys = np.where(high < size, high * size + low, size**2)
     dense = size**3 / 3 + 10 * INDEXED * size**2 if 24 * size**2 <= budget else math.inf
-    if min(dense, limit) > _HOST_CALL and 64 * len(keys) <= budget:
+    # From this size on OpenBLAS wakes its threads, which then spin and take the cores from XLA's.
+    waking = _THREADS if size >= 128 and jax.default_backend() == "cpu" else 0
+    if min(dense + waking, limit) > _HOST_CALL and 64 * len(keys) <= budget:
         distinct, places = np.unique(keys, return_inverse=True)
         high, low = np.divmod(distinct[distinct < size**2], size)
         upper = sparse.csc_matrix((np.ones(len(low)), (low, high)), (size, size))
-        if host := _on_host(upper, low, high, min(dense, limit) - _HOST_CALL, budget):
+        if host := _on_host(upper, low, high, min(dense + waking, limit) - _HOST_CALL, budget):
             return Direct(host.name, places.astype(np.int32), len(low), host.factor)
     return Direct("dense Cholesky", keys, size**2, factor) if dense <= limit else None
 
@@ -55,7 +57,7 @@ def _on_host(upper: Any, low: Any, high: Any, limit: float, budget: float) -> "_
     orders = np.arange(size), np.argsort(reverse_cuthill_mckee(pattern, symmetric_mode=True))
     position = min(orders, key=lambda position: np.abs(position[high] - position[low]).max())
     band = float(np.abs(position[high] - position[low]).max() + 1)
-    banded = size * band * (_BANDED * band + 10 * INDEXED)
+    banded = band * (_BANDED * band * (size - 2 * band / 3) + 10 * INDEXED * size)
     banded = banded if 8 * size * band <= budget else math.inf
     if _factor_fits(pattern, min(banded, limit) / INDEXED, budget / 32):
         return _Host("sparse Cholesky", _qdldl(upper))
@@ -144,13 +146,14 @@ def _qdldl(upper: sparse.csc_matrix) -> Callable:
 def _banded(position: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> Callable:
     order, libraries = np.argsort(position), threadpoolctl.ThreadpoolController()
     places = abs(position[rows] - position[columns]), np.minimum(position[rows], position[columns])
+    band = np.empty((places[0].max() + 1, len(order)), order="F")
 
     def refactor(entries: np.ndarray) -> Callable | None:
-        band = np.zeros((places[0].max() + 1, len(order)), order="F")
+        band.fill(0)
         band[places] = entries
         # On a busy machine, threads that wait for each other make this a hundred times slower.
         with libraries.limit(limits=1, user_api="blas"):
-            band, failure = lapack.dpbtrf(band, lower=True, overwrite_ab=True)
-        return None if failure else lambda b: lapack.dpbtrs(band, b[order], lower=True)[0][position]
+            root, failure = lapack.dpbtrf(band, lower=True, overwrite_ab=True)
+        return None if failure else lambda b: lapack.dpbtrs(root, b[order], lower=True)[0][position]
 
     return refactor

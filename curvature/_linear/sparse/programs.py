@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from curvature import _compat
 
@@ -49,7 +50,9 @@ def bind(equation: Any, *operands: Any) -> list[Any]:
     return result if primitive.multiple_results else [result]
 
 
-def walk(program: Any, inputs: Sequence[Any], apply: Callable, constant: Callable) -> list[Any]:
+def walk(
+    program: Any, inputs: Sequence[Any], apply: Callable, constant: Callable, inlines: bool = True
+) -> list[Any]:
     """Run a jaxpr on values of any kind, through `apply(equation, operands)`. Calls are inlined."""
     jaxpr = getattr(program, "jaxpr", program)
     constants = map(constant, getattr(program, "consts", ()))
@@ -60,9 +63,9 @@ def walk(program: Any, inputs: Sequence[Any], apply: Callable, constant: Callabl
 
     for equation in jaxpr.eqns:
         operands, params = list(map(read, equation.invars)), equation.params
-        if equation.primitive.name in _CALLS:
+        if inlines and equation.primitive.name in _CALLS:
             results = walk(params.get("jaxpr") or params["call_jaxpr"], operands, apply, constant)
-        elif equation.primitive is jax.lax.linear_solve_p:
+        elif inlines and equation.primitive is jax.lax.linear_solve_p:
             lengths = params["const_lengths"]
             own = operands[lengths.matvec + lengths.vecmat :][: lengths.solve]
             results = walk(params["jaxprs"].solve, own + operands[sum(lengths) :], apply, constant)
@@ -70,3 +73,21 @@ def walk(program: Any, inputs: Sequence[Any], apply: Callable, constant: Callabl
             results = apply(equation, operands)
         values.update(zip(equation.outvars, results, strict=True))
     return list(map(read, jaxpr.outvars))
+
+
+def with_leaves_fixed(fn: Callable, point: Any, is_moved: np.ndarray) -> Any:
+    """Return `fn(point)`, without derivatives by the leaves in which nothing is moved.
+
+    `fn` starts by splitting the point into leaves. Tangents of zero would be computed with.
+    """
+    program = jax.make_jaxpr(fn)(point)
+    first: Any = next((each for each in program.eqns if each.primitive.name == "split"), None)
+
+    def apply(equation: Any, operands: list[Any]) -> list[Any]:
+        results = bind(equation, *operands)
+        if equation is not first:
+            return results
+        pairs = zip(results, np.split(is_moved, np.cumsum(equation.params["sizes"])), strict=False)
+        return [leaf if moves.any() else jax.lax.stop_gradient(leaf) for leaf, moves in pairs]
+
+    return walk(program, [point], apply, lambda value: value, inlines=False)[0]

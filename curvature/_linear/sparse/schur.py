@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from curvature._linear.sparse.blocks import Blocks, add_up, inverse_roots, products, take
+from curvature._linear.sparse.blocks import Blocks, add_up, held_once, inverse_roots, products, take
 from curvature._linear.sparse.direct import Solve
 from curvature._linear.sparse.pairs import kinds_of
 
@@ -38,7 +38,7 @@ class Elimination(NamedTuple):
 
     def spread(self, values: Array) -> Array:
         """Return a vector with these values at the members, and zeros elsewhere."""
-        return add_up(jnp.broadcast_to(values, self.members.shape), self.members, self.size)
+        return add_up(values, held_once(self.members), self.size)
 
     def sums(self, groups: Sequence[Array]) -> Array:
         """Add up the rows that read each eliminated block."""
@@ -56,7 +56,9 @@ class Elimination(NamedTuple):
             couplings.append(products(own, _slots(other, np.arange(slots))))
         coupling = add_up(jnp.concatenate(couplings), self.links, links)
         inverses = inverse_roots(gram)
-        whitened = Blocks(products(take(inverses, self.owners).mT, coupling), self.columns)
+        whitened = Blocks(
+            products(take(inverses, self.owners).mT, coupling), held_once(self.columns)
+        )
         solve_rest = factor_rest(kept, shift[self.rest], whitened)
         order = np.argsort(np.append(self.members, self.rest), kind="stable")[: len(shift)]
 
@@ -131,4 +133,4 @@ def _links(shares: list[Share], count: int, size: int) -> tuple[np.ndarray, ...]
     keys = np.concatenate([share.owners for share in shares]) * len(table) + kinds
     keys, links = np.unique(keys, return_inverse=True)
     owners, kinds = np.divmod(keys[keys < count * len(table)], len(table))
-    return np.minimum(links, len(owners)), owners, table[kinds]
+    return np.minimum(links, len(owners)).astype(np.int32), owners.astype(np.int32), table[kinds]

@@ -15,7 +15,7 @@ from curvature import _compat
 from curvature._core import trees
 from curvature._core.linearize import linearize
 from curvature._linear.sparse import terms
-from curvature._linear.sparse.blocks import BlockJacobian, Blocks, Layout
+from curvature._linear.sparse.blocks import BlockJacobian, Blocks, Layout, held_once
 from curvature._linear.sparse.programs import Deferred, ancestors, evaluate, walk
 from curvature._linear.sparse.terms import SLOT, Tangent, Term
 
@@ -55,22 +55,19 @@ class Structure:
         found = ancestors(term.columns for _, own in self.groups for term in own)
         return any(isinstance(node, terms.MayCollide) for node in found)
 
-    def at(self, point: Array, patterns: list[Pattern] | None) -> BlockJacobian:
+    def at(self, patterns: list[Pattern] | None, point: Array, *arrays: Any) -> BlockJacobian:
         """Return the Jacobian, which is NaN if it disagrees with `jvp`."""
-        known, groups = {self.inputs[0]: point}, []
+        known, groups = dict(zip(self.inputs, (point, *arrays), strict=True)), []
         tangents = _slots([term for _, own in self.groups for term in own], known)
         patterns = patterns or [_pattern(*group, known, self.size) for group in self.groups]
         for (layout, own), (columns, targets) in zip(self.groups, patterns, strict=True):
-            parts = [
-                jnp.zeros((0, *layout.shape), point.dtype),
-                *(tangents[t.tangent] for t in own),
-            ]
+            parts = [tangents[term.tangent] for term in own] or [jnp.zeros((0, *layout.shape))]
             values = jax.vmap(layout.cut, out_axes=2)(jnp.concatenate(parts, dtype=point.dtype))
-            groups.append(Blocks(_merged(values, targets, columns.shape[1]), columns))
+            groups.append(Blocks(_merged(values, targets, columns.shape[1]), held_once(columns)))
         jacobian = BlockJacobian(groups, [layout for layout, _ in self.groups], self.size)
         norms, noise = jacobian.column_norms(), np.random.default_rng(0).normal(size=self.size)
         probe = noise.astype(point.dtype) / jnp.where(norms > 0, norms, 1)
-        (true,) = _compat.eval_jaxpr(self.program.jaxpr, self.program.consts, probe, point)
+        (true,) = _compat.eval_jaxpr(self.program.jaxpr, self.program.consts, probe, point, *arrays)
         # The two sum in different orders, and the function's own cancellation magnifies that.
         tolerance = trees.epsilon(point) ** 0.5 * self.size
         is_right = jnp.nansum((jacobian.push(probe) - true) ** 2) <= tolerance
@@ -90,7 +87,8 @@ def find_structure(fn: Callable[..., Array], point: Any, *arrays: Any) -> Struct
     if _has_custom_vjp(program):
         program = jax.make_jaxpr(by_reverse_mode)(point, point, *arrays)
     columns = Deferred(lambda: jnp.arange(1, point.size + 1, dtype=jnp.int32))
-    ones = Deferred(lambda: jnp.ones(point.shape, point.dtype))
+    # Or XLA would index a constant while it compiles, which it does very slowly.
+    ones = Deferred(lambda: lax.optimization_barrier(jnp.ones(point.shape, point.dtype)))
     seed = Tangent(point.shape, [Term((), (0 if point.size > 1 else None,), 1, columns, ones)])
     inputs = [Deferred() for _ in (point, *arrays)]
     (result,) = walk(program, [seed, *inputs], terms.apply, lambda x: Deferred(lambda: x))
