@@ -21,6 +21,7 @@ nav:
       - Extending: extending.md
   - Residuals:
       - fitting.md
+      - Sparse fits: sparse.md
       - PDEs: pdes.md
   - Curvature:
       - matrices.md

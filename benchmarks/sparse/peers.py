@@ -10,6 +10,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 import scipy.optimize
+import threadpoolctl
 from jax.flatten_util import ravel_pytree
 from scipy import sparse
 
@@ -26,7 +27,10 @@ def with_gtsam(problem: Problem) -> Callable[[], Run]:
     import gtsam
 
     graph, start, batch = gtsam.NonlinearFactorGraph(), gtsam.Values(), problem.batch
+    options = gtsam.LevenbergMarquardtParams()
     if problem.kind == "bundle":
+        # With its own preset, GTSAM is still 10% above the minimum of Ladybug after 100 steps.
+        options = gtsam.LevenbergMarquardtParams.CeresDefaults()
         # GTSAM's cameras look along +z, and those of BAL along −z.
         flip, point = np.diag([1.0, -1, -1]), gtsam.symbol_shorthand.P
         for key, camera in enumerate(problem.start["cameras"]):
@@ -62,7 +66,7 @@ def with_gtsam(problem: Problem) -> Callable[[], Run]:
 
     def run() -> Run:
         began = time.perf_counter()
-        optimizer = gtsam.LevenbergMarquardtOptimizer(graph, start)
+        optimizer = gtsam.LevenbergMarquardtOptimizer(graph, start, options)
         optimizer.optimize()
         return Run(time.perf_counter() - began, optimizer.error(), optimizer.iterations())
 
@@ -100,7 +104,8 @@ def with_ceres(library: ctypes.CDLL, threads: int, problem: Problem) -> Callable
             i, j, data, roots = map(batch.get, ("i", "j", "measured", "root"))
         arrays = [i.astype(np.intc), j.astype(np.intc), first, second, data, roots]
         pointers = [np.ascontiguousarray(array).ctypes for array in arrays]
-        library.solve(first.shape[1], len(i), *pointers, threads, results.ctypes)
+        with threadpoolctl.threadpool_limits(threads):
+            library.solve(first.shape[1], len(i), *pointers, threads, results.ctypes)
         return Run(results[0], results[1], int(results[2]))
 
     return run

@@ -20,11 +20,14 @@ jax.config.update("jax_enable_x64", True)
 
 
 def with_ours(problem: Problem) -> Callable[[], Run]:
-    """A plain call. All but the first find the structure and the program in the caches."""
+    """The first run finds the structure and compiles."""
+    solve = jax.jit(
+        functools.partial(optimizers.least_squares, problem.residuals, batch=problem.batch)
+    )
 
     def run() -> Run:
         began = time.perf_counter()
-        fit = optimizers.least_squares(problem.residuals, problem.start, batch=problem.batch)
+        fit = solve(problem.start)
         status = Status(int(fit.status))
         assert status == Status.CONVERGED, status.name
         return Run(time.perf_counter() - began, float(fit.cost), int(fit.steps))
