@@ -103,6 +103,14 @@ def divide(
     raise ValueError(_refusal(cause, faults, outputs or [], is_streamed))
 
 
+def reduction_of(
+    objective: Callable[[PyTree], list[Array]], split: Split, declared: Reduction
+) -> Reduction:
+    """Return what a scalar loss is seen to be over the examples, or else what it was declared."""
+    found = _reductions((_follow(objective, split) if _lengths(split) else None) or [], declared)
+    return (found[0] if len(found) == 1 else None) or declared
+
+
 def has_own_rows(model: Callable[[PyTree], list[Array]], split: Split) -> bool:
     """Tell whether each example has one row in every output, which reads no other example."""
     outputs = _follow(model, split, is_strict=True) if len(_lengths(split)) == 1 else None

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from curvature._core import joining, trees
-from curvature._core.division import Reduction, divide, has_own_rows
+from curvature._core.division import Reduction, divide, has_own_rows, reduction_of
 from curvature._core.split import AxisName, Part, Split, example_counts
 from curvature._core.tracing import depends_on
 from curvature._core.trees import PyTree
@@ -187,12 +187,20 @@ class Problem:
         return has_own_rows(self._arrays_on, self.split)
 
     def _arrays_on(self, batch: PyTree) -> list[Array]:
-        return _arrays(self.forward(self.split.varying(self.params), batch))
+        return _arrays(self.forward(self._any_params(), batch))
+
+    def seen_reduction(self) -> Reduction:
+        """Tell a mean from a sum, also where the batch is whole."""
+        return reduction_of(self._loss_on, self.split, self._reduction)
 
     def _loss_on(self, batch: PyTree) -> list[Array]:
-        outputs, rebuild = self.forward(self.split.varying(self.params), batch)
+        outputs, rebuild = self.forward(self._any_params(), batch)
         part = Part(batch, _count(batch), 0)
         return jax.tree.leaves(checked_loss(self._loss(rebuild(outputs), rebuild(outputs), part)))
+
+    def _any_params(self) -> PyTree:
+        # A scalar that starts at zero would be taken for a constant that cancels its terms.
+        return self.split.varying(jax.tree.map(lambda x: x if x.ndim else x + 1, self.params))
 
     def _warn_if_weight_is_aux(self, outputs: PyTree, part: Part) -> None:
         def from_outputs(outputs: PyTree) -> Array:

@@ -359,8 +359,8 @@ def empirical_fisher(
 ) -> Operator:
     """Return the mean of ggᵀ, plus damping·I, where g is the gradient of one example's loss.
 
-    An example's loss is what `loss_fn` would return for it alone. The mean is a sum with
-    `reduction="sum"`; for a `(total, weight)` loss, each example counts with its weight. No
+    An example's loss is what `loss_fn` would return for it alone. The mean is a sum if the
+    loss is one; for a `(total, weight)` loss, each example counts with its weight. No
     per-example gradient is ever formed, and a product costs what `gauss_newton`'s does. Every
     output needs the examples on its leading axis. The options are those of `gauss_newton`.
 
@@ -373,6 +373,11 @@ def empirical_fisher(
         [[5.]]
     """
     loss_fn = without_aux(loss_fn) if has_aux else loss_fn
+    if not isinstance(batch, Dataset):
+        given: dict[str, Any] = {"batch": batch, "context": context, "reduction": reduction}
+        reduction = Problem(
+            forward_fn, anchored(loss_fn, context), params, **given
+        ).seen_reduction()
     loss = empirical_fisher_loss(anchored(loss_fn, context), reduction)
     options = batch, context, damping, reduction, microbatch_size, axis_name
     return _build(GaussNewtonOperator, forward_fn, loss, params, *options, rows_are_examples=True)

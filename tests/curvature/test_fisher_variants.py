@@ -252,3 +252,10 @@ def test_a_variance_for_each_example_is_right_or_refused(sampling):
 def test_one_logit_for_each_example_is_pointed_to_bernoulli(shape):
     with pytest.warns(UserWarning, match="use Bernoulli"):
         curvature.fisher(jnp.multiply, likelihoods.Categorical(), 0.0, batch=np.ones(shape))
+
+
+@pytest.mark.parametrize("microbatch_size", [None, 2])
+def test_the_empirical_matrix_of_a_summed_loss_is_a_sum_without_being_told(microbatch_size):
+    x, options = jnp.array([1.0, 2.0, 3.0]), {"microbatch_size": microbatch_size}
+    matrix = curvature.empirical_fisher(jnp.multiply, lambda f, x: f.sum(), 0.0, batch=x, **options)
+    np.testing.assert_allclose(matrix @ 1.0, 14)

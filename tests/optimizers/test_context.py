@@ -43,9 +43,9 @@ def dense(start=0, stop=None):
     )
 
 
-def gauss_newton(context, **options):
+def gauss_newton(context, model=forward_fn, **options):
     return curvature.gauss_newton(
-        forward_fn, loss_fn, PARAMS, batch=BATCH, context=context, **options
+        model, loss_fn, PARAMS, batch=BATCH, context=context, **options
     )
 
 
@@ -57,9 +57,10 @@ def test_all_products_of_an_operator_see_one_mask_and_fixed_statistics():
     assert np.abs(np.asarray(with_other_mask) - matrix).max() > 0.1
 
 
-def test_batch_norm_sees_each_micro_batch_alone_and_all_share_the_key():
+def test_ghost_batch_norm_sees_each_micro_batch_alone_and_all_share_the_key():
+    ghosts = curvature.ghost_batches(forward_fn)
     vector = np.random.default_rng(1).normal(size=flat(PARAMS).size)
-    found = jax.jit(lambda: gauss_newton(CONTEXT, microbatch_size=6) @ vector)()
+    found = jax.jit(lambda: gauss_newton(CONTEXT, ghosts, microbatch_size=6) @ vector)()
     expected = (0.6 * dense(0, 6)[1] + 0.4 * dense(6, 10)[1]) @ vector
     np.testing.assert_allclose(found, expected, rtol=1e-10, atol=1e-10)
 

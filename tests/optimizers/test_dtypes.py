@@ -91,8 +91,8 @@ def test_bfloat16_micro_batches_are_summed_and_solved_in_float32():
 
     product, solution = multiply_and_solve(params)
     assert (product.dtype, solution.dtype) == (jnp.bfloat16, jnp.float32)
-    np.testing.assert_array_equal(np.asarray(product, float), [1, 4])
-    np.testing.assert_allclose(solution, [1, 1 / 4], rtol=2**-7)
+    np.testing.assert_array_equal(np.asarray(product, float), [1000, 4000])
+    np.testing.assert_allclose(solution, [1 / 1000, 1 / 4000], rtol=2**-7)
 
 
 @pytest.mark.slow
