@@ -110,12 +110,22 @@ class HessianFree:
         params = validation.checked_params(params)
         check_call(self.balance, grads, state, keywords)
         objective = self.objective.called_with(params, grads, keywords)
-        if intercept := interceptor.get():
-            # The model may hold an optimizer of its own.
-            interceptor.set(None)
+        if (intercept := interceptor.get()) is None:
+            return self._update(objective, params, state, same_batch)
+        # The model may hold an optimizer of its own.
+        interceptor.set(None)
+        with jax.disable_jit(False):
             if (changed := intercept(Call(self, objective))) is None:
                 return trees.zeros_like(params), state
-            objective, same_batch = changed, True
+            return self._update(changed, params, state, same_batch=True)
+
+    def _update(
+        self,
+        objective: Objective,
+        params: PyTree,
+        state: HessianFreeState,
+        same_batch: ArrayLike | None,
+    ) -> Update:
         last = state.last_step
         if isinstance(last, LastStep) or isinstance(last.descent, DescentState):
             state = migrate_state(state, self.init(params))
@@ -230,7 +240,9 @@ def call_within(optimizer: Any, params: PyTree, **keywords: Any) -> Call:
 def intercepted(intercept: Callable[[Call], Objective | None], update: Callable[[], Any]) -> Any:
     context = contextvars.copy_context()
     context.run(interceptor.set, intercept)
-    return context.run(update)
+    # A wrapper's jit would keep this trace for its ordinary calls.
+    with jax.disable_jit():
+        return context.run(update)
 
 
 def is_own(node: Any) -> bool:

@@ -24,6 +24,13 @@ class Symmetric:
         factor = jnp.linalg.cholesky(scales[:, None] * self.matrix * scales[None] + damping)
         return lambda b: scales * cho_solve((factor, True), scales * b)
 
-    def lowest_direction(self, scales: Array) -> Array:
-        """Return Sv, for the eigenvector v of the least eigenvalue of SBS."""
-        return scales * jnp.linalg.eigh(scales[:, None] * self.matrix * scales[None])[1][:, 0]
+    def lowest_direction(self, scales: Array) -> tuple[Array, Array]:
+        """Return Sv, for the lowest eigenvector v of SBS, and whether its eigenvalues are resolved.
+
+        Those of a symmetry stand apart at zero. Those of an ill-conditioned B fall by degrees.
+        """
+        values, axes = jnp.linalg.eigh(scales[:, None] * self.matrix * scales[None])
+        sizes, epsilon = abs(values) / jnp.max(abs(values)), trees.epsilon(values)
+        is_null = sizes <= 8 * epsilon
+        has_null = jnp.sum(is_null) > jnp.sum((scales == 0) | (self.columns == 0))
+        return scales * axes[:, 0], ~(has_null & jnp.any(~is_null & (sizes < epsilon**0.5)))

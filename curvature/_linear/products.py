@@ -51,8 +51,8 @@ class Products:
 
         return solve
 
-    def lowest_direction(self, scales: Array) -> Array:
-        """Return Sv for a v along which SBS curves down, if CG comes across one."""
+    def lowest_direction(self, scales: Array) -> tuple[Array, Array]:
+        """Return Sv for a v along which SBS curves down, if CG comes across one, and True."""
         slack = trees.epsilon(scales) ** 0.5
         result = conjugate_gradient(
             lambda v: scales * self.times(scales * v) + slack * v,
@@ -60,7 +60,7 @@ class Products:
             rtol=self.rtol / len(scales) ** 0.5,
             max_iterations=MAX_ITERATIONS,
         )
-        return scales * result.direction / trees.norm(result.direction)
+        return scales * result.direction / trees.norm(result.direction), jnp.array(True)
 
 
 def root_mean_squares(sample: Callable[[Array], Array], like: Array) -> Array:

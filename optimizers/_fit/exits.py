@@ -22,6 +22,7 @@ _ALMOST_ZERO = 2.0**-70
 class WayOut(NamedTuple):
     gains: Array
     is_plateau: Array
+    is_resolved: Array
     point: Array
     cost: Array
 
@@ -29,7 +30,7 @@ class WayOut(NamedTuple):
 def search_exits(
     local: Local, point: Array, is_held: Array, box: Box | None, is_wanted: Array
 ) -> WayOut:
-    """Return the best exit. A plateau has one that leaves the cost alone, and one that does not."""
+    """Return the best exit. On a plateau, a parameter without effect here has one elsewhere."""
     exits = local.exits(~is_held, is_wanted)
 
     def visit(last: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -38,17 +39,25 @@ def search_exits(
         cost, _ = local.arrive(end)
         best, best_cost = trees.select(cost < best_cost, (end, cost), (best, best_cost))
         is_same = abs(cost - local.cost) <= margin
-        return index + 1, best, best_cost, is_flat | is_same, is_felt | ~is_same
+        is_scaled = index < exits.scaled
+        return (
+            index + 1,
+            best,
+            best_cost,
+            is_flat | (is_scaled & is_same),
+            is_felt | (is_scaled & ~is_same),
+        )
 
     margin, no = (
-        trees.epsilon(point) ** 0.5 * abs(local.cost) + 4 * (local.rounding + local.noise),
+        trees.epsilon(point) ** 0.5 * local.stake + 4 * (local.rounding + local.noise),
         jnp.array(False),
     )
     start: tuple[Array, ...] = jnp.int32(0), point, local.cost, no, no
     _, best, cost, is_flat, is_felt = loop(
         lambda last: is_wanted & (last[0] < exits.total), visit, start, like=point
     )
-    return WayOut(cost < local.cost - margin, exits.is_saturated & is_flat & is_felt, best, cost)
+    is_plateau = is_felt & (exits.is_dead | (exits.is_saturated & is_flat))
+    return WayOut(cost < local.cost - margin, is_plateau, exits.is_resolved, best, cost)
 
 
 def by_scaling(point: Array, effects: Array, lengths: Array, is_faint: Array) -> Exits:
@@ -64,21 +73,26 @@ def by_scaling(point: Array, effects: Array, lengths: Array, is_faint: Array) ->
         )
 
     # A derivative that dies away exponentially changes far sooner than its parameter doubles.
-    is_saturated = is_faint & jnp.where(effects == 0, lengths > 0, lengths < abs(point) / 4)
+    is_saturated = is_faint & (effects > 0) & (lengths < abs(point) / 4)
+    is_dead = is_faint & (effects == 0) & (lengths > 0)
     count = _RUNGS * jnp.where(
         places[-1] > 1, jnp.minimum(places[-1], _MAX_PARAMETERS) + 1, places[-1]
     )
-    return Exits(count, exit_at, is_saturated.any())
+    return Exits(count, exit_at, count, is_saturated.any(), is_dead.any(), jnp.array(True))
 
 
-def along(point: Array, lowest: Callable[[], Array], is_wanted: Array) -> Exits:
-    """Go either way along the direction of least curvature."""
-    direction = lax.cond(
-        is_wanted, lambda: varying_as(lowest(), point), lambda: jnp.zeros_like(point)
-    )
+def and_along(
+    first: Exits, point: Array, lowest: Callable[[], tuple[Array, Array]], is_wanted: Array
+) -> Exits:
+    """Also go either way along the direction of least curvature."""
+    none = varying_as((jnp.zeros_like(point), jnp.array(True)), point)
+    direction, is_resolved = lax.cond(is_wanted, lambda: varying_as(lowest(), point), lambda: none)
 
     def exit_at(index: Array) -> Array:
-        sign, rung = (1 - 2 * (index % 2)).astype(point.dtype), (index // 2).astype(point.dtype)
-        return point + sign * 4 ** (rung - _RUNGS // 4) * direction
+        own = index - first.total
+        sign, rung = (1 - 2 * (own % 2)).astype(point.dtype), (own // 2).astype(point.dtype)
+        return jnp.where(
+            own < 0, first.point(index), point + sign * 4 ** (rung - _RUNGS // 4) * direction
+        )
 
-    return Exits(jnp.int32(_RUNGS * (direction != 0).any()), exit_at, jnp.array(False))
+    return first._replace(total=first.total + _RUNGS, point=exit_at, is_resolved=is_resolved)

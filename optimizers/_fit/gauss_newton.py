@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from curvature.extend import LinearMap, System, Triangle, trees
+from curvature.extend import LinearMap, System, Triangle
 from optimizers._fit import exits
 from optimizers._fit.local import Local
 
@@ -16,7 +16,7 @@ NULL, WEAK = 8, 10
 # Parameters whose effects are this many times that of their sum lose their digits to each other.
 _CANCELLING = 100
 _SMALL_PART = 1e-4
-_DOUBLE = 2.0**-52
+DOUBLE = 2.0**-52
 
 
 class Linear(NamedTuple):
@@ -48,9 +48,11 @@ def local_model(
     evaluate: Callable[[Array], tuple[Array, Array]],
     epsilon: float,
     rounding: Array,
+    stake: Array | None = None,
 ) -> Local:
     """`evaluate` gives the outputs and the cost at a point. `rounding` is that of the outputs."""
-    columns, size = linear.system.columns, jnp.sqrt(2 * abs(cost))
+    stake = abs(cost) if stake is None else stake
+    columns, size = linear.system.columns, jnp.sqrt(2 * stake)
     lengths = jnp.where(linear.bends > 0, linear.pulls / linear.bends, jnp.inf)
     # Where the loss is saturated H vanishes, and only the slope tells how much a parameter matters.
     effects = jnp.maximum(columns, jnp.where(size > 0, linear.pulls / size, 0))
@@ -66,14 +68,15 @@ def local_model(
 
     # As with the centre of a narrow peak far from zero, the nearest number may be a poor fit.
     is_sharp = _CANCELLING * lengths < abs(point)
-    is_coarse = jnp.sum(jnp.where(is_sharp, epsilon * columns * point, 0) ** 2) > _SMALL_PART * abs(
-        cost
+    is_coarse = (
+        jnp.sum(jnp.where(is_sharp, epsilon * columns * point, 0) ** 2) > _SMALL_PART * stake
     )
-    is_coarse &= (cost != 0) & (epsilon > _DOUBLE)
+    is_coarse &= (cost != 0) & (epsilon > DOUBLE)
     is_faint = (effects == 0) | (effects * lengths <= epsilon**0.5 * size)
     return Local(
         unit=unit,
         cost=cost,
+        stake=stake,
         gradient=linear.gradient,
         system=linear.system,
         scales=scales,
@@ -82,23 +85,25 @@ def local_model(
         rounding=8 * epsilon * abs(cost) + rounding + 2 * size * blur / len(outputs) ** 0.5,
         noise=noise,
         doubt=jnp.zeros_like(noise),
-        is_resolved=_is_resolved(linear.system, point, cost, noise, epsilon) & ~is_coarse,
+        is_resolved=_is_resolved(linear.system, point, stake, noise, epsilon) & ~is_coarse,
         arrive=arrive,
         exits=lambda is_free, _: exits.by_scaling(
-            point, effects, lengths, is_faint & is_free & (abs(cost) > 4 * noise)
+            point, effects, lengths, is_faint & is_free & (stake > 4 * noise)
         ),
     )
 
 
-def _is_resolved(system: System, point: Array, cost: Array, noise: Array, epsilon: float) -> Array:
+def _is_resolved(system: System, point: Array, stake: Array, noise: Array, epsilon: float) -> Array:
     """Tell an ill-conditioned J, whose pivots fall by degrees, from one with redundant columns."""
-    if not isinstance(system, Triangle):
+    is_single = epsilon > DOUBLE
+    if not (is_single or isinstance(system, Triangle)):
         return jnp.array(True)
+    together = epsilon**2 * abs(jnp.sum(point * system.times(point)))
+    is_drowned = (noise > _SMALL_PART * stake) & (noise > _CANCELLING**2 * together) & (stake > 0)
+    if not isinstance(system, Triangle):
+        return ~is_drowned
     pivots = jnp.where(system.columns > 0, abs(jnp.diag(system.matrix)) / system.columns, 1)
-    is_null = pivots <= NULL * epsilon
-    is_graded = jnp.any(~is_null & (pivots < WEAK * epsilon**0.5))
-    together = epsilon * jnp.linalg.norm(trees.contract(system.matrix, point))
-    is_drowned = (noise > _SMALL_PART * abs(cost)) & (noise > (_CANCELLING * together) ** 2)
+    is_null, is_weak = pivots <= NULL * epsilon, pivots < WEAK * epsilon**0.5
     # In float32, a model far from its solution often has columns that merely round to the same.
-    may_hide = is_null.any() & (is_graded | (epsilon > _DOUBLE)) & (abs(cost) > 16 * noise)
-    return ~((is_graded & is_drowned) | may_hide)
+    may_hide = is_null.any() & (jnp.any(is_weak & ~is_null) | is_single) & (stake > 16 * noise)
+    return ~((is_weak.any() & is_drowned) | may_hide)

@@ -83,12 +83,18 @@ def least_squares(
         progress: Whether to print the cost after each step.
     """
     like = trees.widen(validation.checked_params(params := as_start(params)))
-    box, layout, start = checked_box(bounds, params), Layout.of(like), flat(like)
+    box, layout, start = (
+        checked_box(bounds, jax.tree.map(_widened, params)),
+        Layout.of(like),
+        flat(like),
+    )
     if loss is not None and not isinstance(loss, Loss):
         raise TypeError(f"loss is {loss!r}. Pass an instance, such as optimizers.Huber(scale=1.0).")
     watch = Watch(validation.checked_count("max_steps", max_steps), callback, progress)
     leaves, structure = jax.tree.flatten(as_data(batch))
-    is_numeric = [validation.is_array(x) and x.dtype.kind not in "OSUM" for x in leaves]
+    is_numeric = [
+        validation.is_array(x) and getattr(x.dtype, "kind", "V") not in "OSUM" for x in leaves
+    ]
     arrays = {i: leaf for i, leaf in enumerate(leaves) if is_numeric[i]}
 
     def evaluate(point: Array, arrays: dict[int, Array]) -> PyTree:
@@ -159,6 +165,11 @@ def _fit(
     )
 
 
+def _widened(leaf: Any) -> Any:
+    """Unlike `trees.widen`, this leaves a NumPy array open to inspection inside `jit`."""
+    return leaf.astype(trees.widened_dtype(leaf)) if validation.is_array(leaf) else leaf
+
+
 def _local(residuals: Residuals, jacobian: Jacobian, rtol: Array, point: Array) -> Local:
     values, weighing, unit = residuals.weighed(point)
 
@@ -167,8 +178,9 @@ def _local(residuals: Residuals, jacobian: Jacobian, rtol: Array, point: Array) 
         return values, weighing.cost
 
     linear, none = jacobian.linearized(residuals, point, weighing, unit), jnp.zeros_like(unit)
+    stake = trees.contract(weighing.gradient, weighing.gradient) / 2
     local = gauss_newton.local_model(
-        linear, point, values, weighing.cost, unit, evaluate, residuals.epsilon, none
+        linear, point, values, weighing.cost, unit, evaluate, residuals.epsilon, none, stake
     )
     return jacobian.adapted(local, rtol) if isinstance(jacobian, InBlocks) else local
 

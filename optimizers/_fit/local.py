@@ -14,12 +14,18 @@ class Exits(NamedTuple):
     Attributes:
         total: How many.
         point: Gives one by its number.
-        is_saturated: Whether the model has gone flat in some parameter.
+        scaled: How many of the first of them scale parameters that have next to no effect.
+        is_saturated: Whether the effect of one of those is dying away.
+        is_dead: Whether one has no derivatives at all.
+        is_resolved: False if rounding may hide a direction in which the cost falls.
     """
 
     total: Array
     point: Callable[[Array], Array]
+    scaled: Array
     is_saturated: Array
+    is_dead: Array
+    is_resolved: Array
 
 
 class Local(NamedTuple):
@@ -28,7 +34,8 @@ class Local(NamedTuple):
     Attributes:
         unit: The root of what the objective has been divided by.
         cost: The objective.
-        gradient: Its gradient.
+        stake: The part of it that steps could win. A far outlier adds little to this.
+        gradient: The gradient.
         system: B.
         scales: The damping is λ·diag(scales²).
         lengths: How far each parameter can move before its own derivative has changed by itself.
@@ -42,6 +49,7 @@ class Local(NamedTuple):
 
     unit: Array
     cost: Array
+    stake: Array
     gradient: Array
     system: System
     scales: Array

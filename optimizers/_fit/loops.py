@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from curvature.extend import PyTree, trees, varying_as
 
+_MAX_HISTORY = 100_000
 Carry = TypeVar("Carry")
 Callback = Callable[[int, PyTree, float], Any]
 
@@ -30,6 +31,17 @@ class Watch:
     max_steps: int
     callback: Callback | None
     progress: bool
+
+    def __hash__(self) -> int:
+        return hash((self.max_steps, self.progress))
+
+    def __eq__(self, other: Any) -> bool:
+        # Two callbacks that compare equal may still record into different lists.
+        is_alike = isinstance(other, Watch) and (self.max_steps, self.progress) == (
+            other.max_steps,
+            other.progress,
+        )
+        return is_alike and self.callback is other.callback
 
     def run(
         self,
@@ -62,7 +74,7 @@ class Watch:
             carry = trees.select(moves, moved, carry)
             return turn + 1, carry, steps + moves.astype(jnp.int32), history, is_stopped
 
-        history = jnp.full(self.max_steps, jnp.nan, like.dtype)
+        history = jnp.full(min(self.max_steps, _MAX_HISTORY), jnp.nan, like.dtype)
         first = jnp.int32(0), start, jnp.int32(0), history, jnp.array(False)
         return loop(goes_on, step, first, like=like)[1:]
 
@@ -75,7 +87,9 @@ class Watch:
                 print(f"step {int(step):4}  cost {float(cost):.9g}", flush=True)
             if not moves or self.callback is None:
                 return np.False_
-            return np.bool_(self.callback(int(step), jax.device_get(params), float(cost)) or False)
+            answer = self.callback(int(step), jax.device_get(params), float(cost))
+            # What a call such as file.write returns is no wish to stop.
+            return np.bool_(np.asarray(answer).dtype == bool and np.all(answer))
 
         # The answer is used, so the call is made. Unlike io_callback, this one runs under vmap.
         answer = jax.ShapeDtypeStruct((), bool)

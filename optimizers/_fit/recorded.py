@@ -104,5 +104,5 @@ def _options(equation: Any) -> list[Any]:
     primal = equation.params.get("call_jaxpr")
     source = getattr(getattr(primal, "jaxpr", primal), "debug_info", None)
     folders = Path(getattr(source, "func_filename", None) or "").parts[-4:-1]
-    is_jaxs_own = folders in [("jax", "_src", name) for name in ("nn", "numpy", "scipy")]
+    is_jaxs_own = folders == ("jax", "_src", "nn")
     return [primal] if is_jaxs_own else list(equation.params.items())

@@ -40,7 +40,7 @@ class LeastSquaresResult:
         cost: Half the sum of the loss of the squared residuals.
         residuals: What `residual_fn` returns at `params`.
         at_bound: Like `params`: whether each entry lies on one of its bounds.
-        history: The cost after each step, then NaN up to `max_steps`.
+        history: The cost after each step, then NaN up to `max_steps`. It holds 100,000 at most.
     """
 
     params: PyTree

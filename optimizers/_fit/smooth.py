@@ -60,19 +60,25 @@ class Function:
         scales = jnp.maximum(
             system.columns, abs(gradient) / jnp.sqrt(jnp.where(cost == 0, 1, abs(cost)))
         )
+        lengths = jnp.full_like(point, jnp.inf)
         terms = jnp.sum((system.columns * point) ** 2)
 
         def way_down(is_free: Array, is_wanted: Array) -> exits.Exits:
             units = jnp.where(is_free, 1 / jnp.where(scales > 0, scales, 1), 0)
-            return exits.along(point, lambda: system.lowest_direction(units), is_wanted)
+            is_faint = (
+                is_free & (scales * abs(point) <= epsilon * jnp.sqrt(abs(cost))) & (cost != 0)
+            )
+            scaled = exits.by_scaling(point, scales, lengths, is_faint)
+            return exits.and_along(scaled, point, lambda: system.lowest_direction(units), is_wanted)
 
         return Local(
             unit=jnp.ones_like(cost),
             cost=cost,
+            stake=abs(cost),
             gradient=gradient,
             system=system,
             scales=scales,
-            lengths=jnp.full_like(point, jnp.inf),
+            lengths=lengths,
             rounding=8 * epsilon * (abs(cost) + jnp.max(abs(gradient * point))),
             noise=epsilon**2 * terms / 2,
             doubt=epsilon * terms,

@@ -8,6 +8,7 @@ from jax import Array
 
 from curvature.extend import trees
 from optimizers._fit.bends import bent_step
+from optimizers._fit.gauss_newton import DOUBLE
 from optimizers._fit.local import Local
 from optimizers._fit.loops import loop
 from optimizers._problems.bounds import Box
@@ -42,6 +43,7 @@ class Step(NamedTuple):
         reach: Its length over the radius.
         damping: λ.
         promise: The model's gain if no further bound were in the way.
+        blurred_promise: That of a step which only the floor of the solver's damping held back.
         best_promise: The largest such gain of any try.
         growth: By about how much the next refusal shortens the step.
         has_dropped: Whether λ has been zero.
@@ -57,6 +59,7 @@ class Step(NamedTuple):
     reach: Array
     damping: Array
     promise: Array
+    blurred_promise: Array
     best_promise: Array
     growth: Array
     has_dropped: Array
@@ -125,6 +128,11 @@ def try_steps(
         is_kept = is_blocked | (outcome != Outcome.TRYING)
         # The faint step that ends a stall is mostly rounding, and the first is better.
         moves = gains | (is_faint & is_harmless & ~last.has_dropped)
+        is_blurred = jnp.array(False)
+        if trees.epsilon(point) > DOUBLE:
+            is_blurred = (last.damping == 0) & (
+                jnp.sum(free * local.system.times(free)) < slope / 2
+            )
         is_pinned = is_blocked & (last.is_pinned | is_cut)
         return Step(
             outcome=outcome.astype(jnp.int32),
@@ -134,6 +142,7 @@ def try_steps(
             reach=reach,
             damping=jnp.where(is_kept, last.damping, jnp.where(is_faint, 0, raised)),
             promise=promise,
+            blurred_promise=jnp.where(is_blurred, promise, last.blurred_promise),
             best_promise=jnp.fmax(last.best_promise, promise),
             growth=jnp.where(is_tried, jnp.minimum(2 * last.growth, _MAX_GROWTH), last.growth),
             has_dropped=last.has_dropped | (last.damping == 0),
@@ -144,7 +153,19 @@ def try_steps(
 
     zero, none = jnp.zeros_like(local.cost), jnp.int32(0)
     start = Step(
-        *(none, point, local.cost, zero, zero, damping, zero, zero, zero + 1, jnp.array(False)),
+        *(
+            none,
+            point,
+            local.cost,
+            zero,
+            zero,
+            damping,
+            zero,
+            zero,
+            zero,
+            zero + 1,
+            jnp.array(False),
+        ),
         *(jnp.zeros_like(is_held), jnp.zeros_like(point), none),
     )
     return loop(lambda last: is_open & (last.outcome == Outcome.TRYING), attempt, start, like=point)

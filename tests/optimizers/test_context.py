@@ -44,9 +44,7 @@ def dense(start=0, stop=None):
 
 
 def gauss_newton(context, model=forward_fn, **options):
-    return curvature.gauss_newton(
-        model, loss_fn, PARAMS, batch=BATCH, context=context, **options
-    )
+    return curvature.gauss_newton(model, loss_fn, PARAMS, batch=BATCH, context=context, **options)
 
 
 def test_all_products_of_an_operator_see_one_mask_and_fixed_statistics():

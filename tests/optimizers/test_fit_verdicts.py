@@ -136,3 +136,35 @@ def test_no_draw_of_the_population_is_falsely_converged(dtype, is_robust):
     ]
     assert not [draw for draw, score in zip(draws, scores, strict=True) if score["false"]]
     assert np.mean([score["ours"] for score in scores]) > 0.6
+
+
+@pytest.mark.slow
+def test_an_outlier_that_drowns_the_cost_does_not_make_the_start_a_minimum():
+    t = np.linspace(0, 4, 40)
+
+    @jax.jit
+    def fit(outlier):
+        y = jnp.where(t == t[7], outlier, 3 * np.exp(-1.2 * t) + 0.05 * normal(0, 40))
+        return optimizers.least_squares(
+            lambda p: p[0] * jnp.exp(-p[1] * t) - y, np.ones(2), loss=optimizers.Huber(0.1)
+        )
+
+    for found in map(fit, [1e4, 1e6, 1e9, 1e12]):
+        assert found.status != Status.CONVERGED or abs(found.params - fit(10.0).params).max() < 1e-2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("front", ["sparse", "minimize"])
+def test_no_solver_in_float32_calls_a_line_through_a_parabola_converged(front):
+    years = np.arange(2010.0, 2021)
+    y = 0.1 * (years - 2014) ** 2 + 0.1 * normal(0, 400 if front == "sparse" else 1, 11)
+
+    def residuals(p):
+        return p[:, :1] + p[:, 1:2] * years + p[:, 2:] * years**2 - y
+
+    start = np.ones((len(y), 3))
+    if front == "sparse":
+        found = optimizers.least_squares(residuals, start)
+    else:
+        found = optimizers.minimize(lambda p: jnp.sum(residuals(p) ** 2), start)
+    assert found.status != Status.CONVERGED or np.mean(residuals(found.params) ** 2) < 0.02

@@ -71,12 +71,18 @@ def test_bounds_and_units_give_the_minimum_of_scipy():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "fn",
-    [lambda x: x, lambda x: -(x**2), lambda x: abs(x - 0.3) + x / 2],
-    ids=["line", "hill", "kink"],
+    [
+        lambda x: x,
+        lambda x: -(x**2),
+        lambda x: -jnp.log(x),
+        lambda x: -jnp.exp(-((x - 250) ** 2 / 9)),
+        lambda x: abs(x - 0.3) + x / 2,
+    ],
+    ids=["line", "hill", "log", "plateau", "kink"],
 )
 def test_a_function_without_a_smooth_minimum_has_not_converged_elsewhere(fn):
-    found = optimizers.minimize(fn, 0.0, max_steps=100)
-    assert found.status != Status.CONVERGED or abs(found.params - 0.3) < 1e-9
+    found = optimizers.minimize(lambda x: 1 + fn(x), 1.0)
+    assert found.status != Status.CONVERGED or np.isclose(found.params, [0.3, 250]).any()
 
 
 @pytest.mark.slow

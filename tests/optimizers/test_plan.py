@@ -130,3 +130,11 @@ def test_each_program_stays_small(name, cap):
         fn = jnp.sin if name == "least_squares" else lambda x: jnp.sin(x).sum()
         traced = jax.make_jaxpr(lambda x: getattr(optimizers, name)(fn, x))(np.ones(3))
     assert size_of(traced) < cap
+
+
+def test_explaining_a_jitted_optimizer_leaves_its_steps_as_they_are():
+    inner = optimizers.hessian_free(lambda w, x: w * x - 1, lambda r, _: r @ r, init_damping=0.0)
+    jitted = optax.GradientTransformationExtraArgs(inner.init, jax.jit(inner.update))
+    start, keywords = jnp.zeros(()), {"batch": jnp.full(2, 4.0), "context": None}
+    optimizers.explain(jitted, start, **keywords)
+    assert jitted.update(None, inner.init(start), start, **keywords)[0] == pytest.approx(0.25)
