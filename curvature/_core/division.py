@@ -12,6 +12,7 @@ from jax import Array
 from curvature._core import coupling
 from curvature._core.coupling import Kind, Result
 from curvature._core.split import Split, example_counts, has_examples, zeros_of_type
+from curvature._core.tracing import scalars_in
 from curvature._core.trees import PyTree
 
 Reduction = Literal["mean", "sum"]
@@ -107,8 +108,18 @@ def reduction_of(
     objective: Callable[[PyTree], list[Array]], split: Split, declared: Reduction
 ) -> Reduction:
     """Return what a scalar loss is seen to be over the examples, or else what it was declared."""
+    scalars = scalars_in(objective, split.batch)
+    # A mean that is written as sum / 32 looks like a sum on any other batch.
+    if any(_is_multiple(x, count) for x in scalars for count in _lengths(split) - {1}):
+        return declared
     found = _reductions((_follow(objective, split) if _lengths(split) else None) or [], declared)
     return (found[0] if len(found) == 1 else None) or declared
+
+
+def _is_multiple(scalar: float, count: int) -> bool:
+    """Tell whether it is a multiple of the count, or one over such a multiple."""
+    times = max(abs(scalar), 1 / abs(scalar)) / count if scalar and math.isfinite(scalar) else 0.5
+    return math.isclose(times, round(times), rel_tol=1e-6)
 
 
 def has_own_rows(model: Callable[[PyTree], list[Array]], split: Split) -> bool:

@@ -1,6 +1,6 @@
 """Questions about a function that tracing it answers, with nothing compiled or run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -52,3 +52,16 @@ def entries_computed(fn: Callable[[PyTree], PyTree], tree: PyTree) -> int:
         return total
 
     return count(jax.make_jaxpr(fn)(tree))
+
+
+def scalars_in(fn: Callable[[PyTree], PyTree], tree: PyTree) -> list[float]:
+    """Return the fixed numbers by which `fn(tree)` multiplies or divides a scalar."""
+
+    def found_in(program: Any) -> Iterator[float]:
+        for equation in getattr(program, "eqns", ()):
+            if equation.primitive.name in ("mul", "div") and not equation.outvars[0].aval.shape:
+                yield from (float(abs(x.val)) for x in equation.invars if hasattr(x, "val"))
+            for inner in jax.tree.leaves(equation.params):
+                yield from found_in(inner)
+
+    return list(found_in(jax.make_jaxpr(lambda: fn(tree))()))

@@ -360,9 +360,10 @@ def empirical_fisher(
     """Return the mean of ggᵀ, plus damping·I, where g is the gradient of one example's loss.
 
     An example's loss is what `loss_fn` would return for it alone. The mean is a sum if the
-    loss is one; for a `(total, weight)` loss, each example counts with its weight. No
-    per-example gradient is ever formed, and a product costs what `gauss_newton`'s does. Every
-    output needs the examples on its leading axis. The options are those of `gauss_newton`.
+    loss is one; a sum that is divided by a fixed multiple of the batch size is what `reduction`
+    says. For a `(total, weight)` loss, each example counts with its weight. No per-example
+    gradient is ever formed, and a product costs what `gauss_newton`'s does. Every output needs
+    the examples on its leading axis. The options are those of `gauss_newton`.
 
     Examples:
         >>> import jax.numpy as jnp

@@ -74,10 +74,10 @@ def full_precision() -> contextlib.AbstractContextManager[Any]:
 
 def _fingerprint(value: Any) -> Hashable:
     """Return what is equal only for programs, or parts of them, that compute the same."""
-    if hasattr(value, "consts"):
-        # The program holds on to its constants, so their addresses are not used again.
-        return _fingerprint(value.jaxpr), tuple(map(id, value.consts))
     if hasattr(value, "eqns"):
+        # The program holds on to its constants, so their addresses are not used again.
+        constants = tuple(map(id, getattr(value, "consts", ())))
+        value = getattr(value, "jaxpr", value)
         numbers: dict[Any, int] = {}
 
         def name(atom: Any) -> Hashable:
@@ -90,7 +90,7 @@ def _fingerprint(value: Any) -> Hashable:
             (e.primitive, _fingerprint(_options(e)), *map(name, [*e.invars, *e.outvars]))
             for e in value.eqns
         )
-        return inputs, equations, tuple(map(name, value.outvars))
+        return constants, inputs, equations, tuple(map(name, value.outvars))
     if isinstance(value, tuple | list):
         return tuple(map(_fingerprint, value))
     return value if isinstance(value, Hashable) else id(value)

@@ -44,6 +44,7 @@ class _Carry(NamedTuple):
     damping: Array
     # Of the last step, as a part of the cost.
     promise: Array
+    move: Array
     status: Array
 
 
@@ -73,10 +74,13 @@ def converge(
         promise = step.promise / local.stake
         rate = promise / last.promise
         is_small = promise * jnp.minimum(rate, 1) <= (rtol / _MARGIN) ** 2
-        is_done = is_small | ~(rate < _SLOWEST_RATE)
+        # Rounding has no direction, so steps that keep theirs are creeping over a shoulder.
+        move = step.point - point
+        is_creeping = _are_aligned(move, last.move, local.scales)
+        is_done = is_small | ~((rate < _SLOWEST_RATE) | is_creeping)
         has_ended = (step.outcome == Outcome.STALLED) | ((step.outcome == Outcome.FAINT) & is_done)
         way_out = search_exits(local, point, is_held, box, has_ended & is_open)
-        verdict = _verdict(local, step, way_out, is_held, enough)
+        verdict = _verdict(local, step, way_out, is_held, enough, is_small)
         status = jnp.where(has_ended & ~way_out.gains, verdict, RUNNING)
         status = jnp.where(is_finite & jnp.isfinite(step.cost), status, Status.NON_FINITE).astype(
             jnp.int32
@@ -89,7 +93,7 @@ def converge(
             (step.point, step.cost, step.damping * factor),
         )
         return (
-            _Carry(point, peaks, damping, promise, status),
+            _Carry(point, peaks, damping, promise, move, status),
             as_params(point),
             cost * local.unit * local.unit,
         )
@@ -99,7 +103,8 @@ def converge(
     one = jnp.ones((), start.dtype)
     damping = (first_damping or _FIRST_DAMPING) * one
     peaks = None if box is None else abs(start)
-    first = _Carry(jnp.where(is_valid, start, jnp.nan), peaks, damping, one, status)
+    point = jnp.where(is_valid, start, jnp.nan)
+    first = _Carry(point, peaks, damping, one, jnp.zeros_like(start), status)
     end, steps, history, is_stopped = watch.run(
         lambda carry: carry.status == RUNNING, advance, first, like=start
     )
@@ -108,7 +113,14 @@ def converge(
     return Minimum(end.point, status, steps, history, end.damping)
 
 
-def _verdict(local: Local, step: Step, way_out: WayOut, is_held: Array, enough: Array) -> Array:
+def _are_aligned(one: Array, other: Array, scales: Array) -> Array:
+    one, other = one * scales, other * scales
+    return jnp.sum((one - other) ** 2) < jnp.sum(one**2) / 4
+
+
+def _verdict(
+    local: Local, step: Step, way_out: WayOut, is_held: Array, enough: Array, is_small: Array
+) -> Array:
     """Judge a point from which no step gains."""
     stake, epsilon = local.stake, trees.epsilon(step.point)
     slack = 100 * (local.rounding + enough)
@@ -117,7 +129,7 @@ def _verdict(local: Local, step: Step, way_out: WayOut, is_held: Array, enough: 
 
     has_stalled_early = local.rounding > _COARSE * stake
     has_stalled_early &= step.best_promise > _HIDDEN * stake + 100 * (enough + local.doubt)
-    is_unfinished = step.promise > _UNFINISHED * stake + 4 * enough + local.doubt
+    is_unfinished = ~is_small & (step.promise > _UNFINISHED * stake + 4 * enough + local.doubt)
     is_hidden = jnp.where(step.outcome == Outcome.STALLED, has_stalled_early, is_unfinished)
     is_hidden |= step.blurred_promise > epsilon * stake / 8 + 4 * local.noise + local.doubt
     is_hidden |= ~local.is_resolved | (~way_out.is_resolved & (epsilon > DOUBLE))

@@ -259,3 +259,11 @@ def test_the_empirical_matrix_of_a_summed_loss_is_a_sum_without_being_told(micro
     x, options = jnp.array([1.0, 2.0, 3.0]), {"microbatch_size": microbatch_size}
     matrix = curvature.empirical_fisher(jnp.multiply, lambda f, x: f.sum(), 0.0, batch=x, **options)
     np.testing.assert_allclose(matrix @ 1.0, 14)
+
+
+@pytest.mark.parametrize("microbatch_size", [None, 2])
+def test_a_mean_with_a_fixed_divisor_stays_a_mean(microbatch_size):
+    x, options = jnp.array([1.0, 2.0, 3.0]), {"microbatch_size": microbatch_size}
+    loss_fn = lambda f, x: f.sum() / 3  # noqa: E731
+    matrix = curvature.empirical_fisher(jnp.multiply, loss_fn, 0.0, batch=x, **options)
+    np.testing.assert_allclose(matrix @ 1.0, 14 / 3)

@@ -152,7 +152,8 @@ def assert_formula_holds(memory, shapes, activations, *, descends):
     assert of_descent <= max(4 * size, 2**22)
     factors = sum(n**2 for shape in shapes if len(shape) > 1 for n in shape if n <= 1024)
     state = memory.output_size_in_bytes / 4 - size - descends * of_descent
-    assert state == pytest.approx(size + 2 * factors + sum(map(sum, shapes)), rel=0.01)
+    of_kronecker = 0 if descends else 2 * factors + sum(map(sum, shapes))
+    assert state == pytest.approx(size + of_kronecker, rel=0.01)
     assert 0.4 < memory.temp_size_in_bytes / 4 / (6 * size + factors + 5 * activations) < 1.5
 
 

@@ -92,6 +92,8 @@ def verdict(curve, offset, noise, start, exponents):
     is_optimal = ours - best <= 1e-3 * best + (2 * np.finfo(np.float32).eps * np.abs(y).max()) ** 2
     if status == Status.CONVERGED:
         return "right" if is_optimal else "false convergence", (params, steps, ours, best)
+    if status == Status.PRECISION_LIMIT and is_optimal and ours > (1 + 1e-3) * best:
+        return "right", (params, steps, ours, best)  # Only the data's rounding excuses this cost.
     return f"{status.name} {'at' if is_optimal else 'off'} the optimum", (params, steps, ours, best)
 
 

@@ -112,7 +112,7 @@ def size_of(program):
 
 @pytest.mark.parametrize(
     ("name", "cap"),
-    [("equation", 3000), ("samples", 2700), ("least_squares", 1700), ("minimize", 650)],
+    [("equation", 3000), ("samples", 2700), ("least_squares", 1700), ("minimize", 760)],
 )
 def test_each_program_stays_small(name, cap):
     if name in population.FUNCTIONS:
