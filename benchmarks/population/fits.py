@@ -103,7 +103,7 @@ class Problem(NamedTuple):
 
 
 def draw(seed: int) -> Draw:
-    rng = np.random.default_rng([seed, 2])
+    rng = np.random.default_rng([seed, 3])
     curve = str(rng.choice(list(CURVES)))
     x_unit, y_unit = (10.0 ** np.round(rng.uniform(-1, 1, 2) * rng.choice([1, 3, 12]), 1)).tolist()
     offset = float(rng.choice([0, 0, 3, 200, 1e4])) if CURVES[curve].takes_offset else 0.0

@@ -31,7 +31,9 @@ def search_exits(
     local: Local, point: Array, is_held: Array, box: Box | None, is_wanted: Array
 ) -> WayOut:
     """Return the best exit. On a plateau, a parameter without effect here has one elsewhere."""
-    exits = local.exits(~is_held, is_wanted)
+    # A slope of zero holds nothing at a bound: it may only have been lost in rounding.
+    is_idle = False if box is None else (local.gradient == 0) & (box.lower < box.upper)
+    exits = local.exits(~is_held | is_idle, is_wanted)
 
     def visit(last: tuple[Array, ...]) -> tuple[Array, ...]:
         index, best, best_cost, is_flat, is_felt = last

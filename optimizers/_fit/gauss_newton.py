@@ -85,7 +85,7 @@ def local_model(
         rounding=8 * epsilon * abs(cost) + rounding + 2 * size * blur / len(outputs) ** 0.5,
         noise=noise,
         doubt=jnp.zeros_like(noise),
-        is_resolved=_is_resolved(linear.system, point, stake, noise, epsilon) & ~is_coarse,
+        is_resolved=_is_resolved(linear, point, stake, noise, epsilon) & ~is_coarse,
         arrive=arrive,
         exits=lambda is_free, _: exits.by_scaling(
             point, effects, lengths, is_faint & is_free & (stake > 4 * noise)
@@ -93,9 +93,9 @@ def local_model(
     )
 
 
-def _is_resolved(system: System, point: Array, stake: Array, noise: Array, epsilon: float) -> Array:
+def _is_resolved(linear: Linear, point: Array, stake: Array, noise: Array, epsilon: float) -> Array:
     """Tell an ill-conditioned J, whose pivots fall by degrees, from one with redundant columns."""
-    is_single = epsilon > DOUBLE
+    system, is_single = linear.system, epsilon > DOUBLE
     if not (is_single or isinstance(system, Triangle)):
         return jnp.array(True)
     together = epsilon**2 * abs(jnp.sum(point * system.times(point)))
@@ -105,5 +105,7 @@ def _is_resolved(system: System, point: Array, stake: Array, noise: Array, epsil
     pivots = jnp.where(system.columns > 0, abs(jnp.diag(system.matrix)) / system.columns, 1)
     is_null, is_weak = pivots <= NULL * epsilon, pivots < WEAK * epsilon**0.5
     # In float32, a model far from its solution often has columns that merely round to the same.
-    may_hide = is_null.any() & (jnp.any(is_weak & ~is_null) | is_single) & (stake > 16 * noise)
+    # Then even a cost as small as the parameters' rounding proves nothing, unless J has full rank.
+    is_left = (stake > 16 * noise) | (is_single & (stake > 0) & (jnp.sum(~is_null) < linear.rows))
+    may_hide = is_null.any() & (jnp.any(is_weak & ~is_null) | is_single) & is_left
     return ~((is_weak.any() & is_drowned) | may_hide)

@@ -138,6 +138,21 @@ def test_no_draw_of_the_population_is_falsely_converged(dtype, is_robust):
     assert np.mean([score["ours"] for score in scores]) > 0.6
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        (3169, "hill", "float32", "zeros", "bounds", 10**-8.2, 10**11.6, 0.0),
+        (7233, "sinusoid", "float32", "ones", "mask", 10**-5.9, 10**-11.3, 0.0),
+        (328, "sinusoid", "float32", "ones", "mask", 100.0, 10.0, 0.0),
+    ],
+    ids=["lost_slope_at_a_bound", "signal_below_the_rounding", "shoulder"],
+)
+def test_rounding_gives_no_false_convergence(fields):
+    draw = population.Draw(*fields)
+    problem = population.problem(draw)
+    assert not population.scores(draw, problem, population.judges(draw, problem))["false"]
+
+
 @pytest.mark.slow
 def test_an_outlier_that_drowns_the_cost_does_not_make_the_start_a_minimum():
     t = np.linspace(0, 4, 40)
