@@ -54,7 +54,7 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
 def on_page_markdown(markdown: str, page: Page, config: MkDocsConfig, files: Files) -> str:
     if page.file.src_uri.startswith("repository/"):
         # Such a page lies one folder deeper here, and the manual is the site's root.
-        return markdown.replace("../docs/", "../../")
+        return markdown.replace("../docs/", "../../").replace("](docs/", "](../")
     return OUTWARD_LINK.sub(lambda link: f"]({place_in_site(link[1])}", markdown)
 
 
