@@ -103,7 +103,9 @@ def _is_resolved(linear: Linear, point: Array, stake: Array, noise: Array, epsil
     if not isinstance(system, Triangle):
         return ~is_drowned
     pivots = jnp.where(system.columns > 0, abs(jnp.diag(system.matrix)) / system.columns, 1)
-    is_null, is_weak = pivots <= NULL * epsilon, pivots < WEAK * epsilon**0.5
+    # In float32 a pivot of under two digits already leaves the sign of a slope to rounding.
+    is_null = pivots <= (_CANCELLING if is_single else NULL) * epsilon
+    is_weak = pivots < WEAK * epsilon**0.5
     # In float32, a model far from its solution often has columns that merely round to the same.
     # Then even a cost as small as the parameters' rounding proves nothing, unless J has full rank.
     is_left = (stake > 16 * noise) | (is_single & (stake > 0) & (jnp.sum(~is_null) < linear.rows))

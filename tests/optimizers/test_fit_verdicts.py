@@ -144,8 +144,9 @@ def test_no_draw_of_the_population_is_falsely_converged(dtype, is_robust):
         (3169, "hill", "float32", "zeros", "bounds", 10**-8.2, 10**11.6, 0.0),
         (7233, "sinusoid", "float32", "ones", "mask", 10**-5.9, 10**-11.3, 0.0),
         (328, "sinusoid", "float32", "ones", "mask", 100.0, 10.0, 0.0),
+        (9701, "parabola", "float32", "zeros", "bounds", 10**-0.1, 10**-0.6, 200.0),
     ],
-    ids=["lost_slope_at_a_bound", "signal_below_the_rounding", "shoulder"],
+    ids=["lost_slope_at_a_bound", "signal_below_the_rounding", "shoulder", "held_by_rounding"],
 )
 def test_rounding_gives_no_false_convergence(fields):
     draw = population.Draw(*fields)
