@@ -18,8 +18,6 @@ from optimizers._steps.protocol import Proposal
 
 # The matrix then takes 32 MiB of the state.
 _MAX_PARAMETERS = 2048
-# A few points on a sharp feature of a solution can make any step look far worse than it is.
-_LEAST_TRANSFER = -0.5
 
 
 class Past(NamedTuple):
@@ -68,10 +66,8 @@ class Recall:
         assert isinstance(model.inverse, FactoredInverse)
 
         rate = jnp.minimum(last.rate, 1)
-        transfer = transfer_ratio(model, proposal, last)
-        transfer = jnp.maximum(transfer, _LEAST_TRANSFER) if model._has_residuals else transfer
         # At the noise floor the ratio is near zero, so the span grows in proportion to the steps.
-        surplus = transfer - rate / past.span
+        surplus = transfer_ratio(model, proposal, last) - rate / past.span
         span = past.span * restraint(surplus, rate)
         span = jnp.where(is_reused(regime, model), past.span, span)
         span = jnp.where(is_stream, jnp.maximum(span, 1), 1)

@@ -107,9 +107,6 @@ def transfer_ratio(model: LocalModel, proposal: Proposal, last: Memory) -> Array
     if proposal._memory_curvature is None:
         return jnp.full_like(model.value, jnp.nan)
     # On this batch's model, the last step ran from −rate times itself to zero.
-    slope = -last.rate * trees.dot(model.gradient, last.memory)
     gain = -model._predicted_decrease(last.memory, proposal._memory_curvature, -last.rate)
-    # A straight way back leaves the valley along which the step was bent, and would flatter it.
-    gain = slope + jnp.minimum(gain - slope, last.rate**2 * last.predicted_decrease)
     promised = last.rate * last.predicted_decrease
     return gain / jnp.where(promised > 0, promised, jnp.inf)
