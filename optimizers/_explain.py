@@ -7,6 +7,7 @@ import optax
 
 from curvature.extend import PyTree, trees, validation
 from curvature.preconditioners import Kronecker
+from optimizers._inner import PASSES
 from optimizers._plan import Plan
 from optimizers._update import call_within
 
@@ -56,6 +57,8 @@ def _described(plan: Plan, recalls: bool) -> list[str]:
     method = "solves the damped model" if plan.solves else "Kronecker descent, with a line search"
     if plan.solves and plan.descends:
         method += " on a fixed batch, and takes Kronecker descent once the batch changes"
+    if plan.slices > 1:
+        method += f", in up to {PASSES * plan.slices} steps on {plan.slices} slices of the batch"
     if recalls:
         method += ", with the curvature of earlier batches"
     if plan.takes_shares:

@@ -10,7 +10,7 @@ from curvature import Residual, StoppingRule
 from curvature.extend import PyTree, trees
 from curvature.preconditioners import Preconditioner
 from optimizers._damping.first import FirstDamping
-from optimizers._descent.update import descend
+from optimizers._inner import Slices, walk
 from optimizers._model import LocalModel
 from optimizers._regime import Regime
 from optimizers._state import HessianFreeState
@@ -71,25 +71,20 @@ class Solve:
 
 @dataclasses.dataclass(frozen=True)
 class Descend:
-    """Take the step of `kronecker_descent`, with no product unless the batch is fixed.
+    """Take steps of `kronecker_descent`: one, or more if the batch has slices to spare.
 
-    There the whitened gradient is combined with the last step, so as to minimize the damped model.
+    A single one on a fixed batch is combined with the last step, to minimize the damped model.
     """
 
     first_damping: FirstDamping
+    slices: Slices | None
 
     def propose(
         self, model: LocalModel, state: HessianFreeState, regime: Regime, key: Array
     ) -> tuple[LocalModel, Proposal, HessianFreeState]:
-        last, is_measured = state.last_step, regime.is_fixed
-        step, _, learned = descend(
-            trees.from_real(model.gradient, model._like),
-            last.descent,
-            model._like,
-            with_momentum=~is_measured,
-            is_usable=model._is_finite,
-        )
-        vectors = [trees.to_real(step), last.memory]
+        last = state.last_step
+        step, count, learned = walk(model, last.descent, regime.is_fixed, self.slices)
+        vectors, is_measured = [step, last.memory], regime.is_fixed & (count == 1)
         # With no estimate of the curvature, the first λ comes from the slope alone.
         unknown = dataclasses.replace(model, _mean_curvature=jnp.zeros_like(model.value))
         model = model._damped(self.first_damping.fill_in(unknown, state.damping))
@@ -106,5 +101,6 @@ class Descend:
 
         # The branches return only scalars: whatever else passes through is copied.
         choice = lax.cond(is_measured, measured, as_it_is)
-        proposal = dataclasses.replace(proposal_in_plane(choice, vectors), _is_damped=is_measured)
+        proposal = proposal_in_plane(choice, vectors)
+        proposal = dataclasses.replace(proposal, cg_iterations=count, _is_damped=is_measured)
         return model, proposal, state._replace(last_step=last._replace(descent=learned))

@@ -23,6 +23,7 @@ from curvature.extend import (
     example_counts,
     expansion_of,
     held_jacobian,
+    interleaved_slice,
     reading,
     shapes_of,
     shifted_by_leaf,
@@ -111,6 +112,28 @@ class Objective:
         batch = self.batch if self.curvature_batch is None else self.curvature_batch
         return shapes_of(dataclasses.replace(self, batch=batch).problem(params))
 
+    def can_slice(self, count: int, params: PyTree) -> bool:
+        sizes = set(example_counts(self.batch).values())
+        if self.value_fn is not None or len(sizes) != 1 or min(sizes) < count:
+            return False
+        try:
+            jax.eval_shape(lambda: self.gradient_on_slice(count, params, jnp.int32(0)))
+        except Exception:
+            # The model and the loss are the user's, and may refuse another size in any way.
+            return False
+        return True
+
+    def gradient_on_slice(self, count: int, params: PyTree, index: Array) -> PyTree:
+        """Return an estimate of the objective's gradient, from one of so many slices."""
+        batch = interleaved_slice(self.batch, index, count)
+        sliced = dataclasses.replace(self, batch=batch, loss_fn=self._loss_for(batch))
+        return self._decayed(Expansion(sliced.problem(params)).value_and_gradient()[1], params)
+
+    def _decayed(self, gradient: PyTree, params: PyTree) -> PyTree:
+        if self.decay is None:
+            return gradient
+        return trees.add(gradient, jax.tree.map(trees.scale, self.decay, trees.to_real(params)))
+
     def local_model(self, params: PyTree, key: Array, solver: object = None) -> LocalModel:
         """Return the undamped model about `params`. It reads J, if the solver forms that."""
         batch, curvature_batch, working = self.batch, self.curvature_batch, trees.to_real(params)
@@ -118,7 +141,7 @@ class Objective:
         linearized = functools.partial(
             self.curvature.operator,
             real.forward_fn,
-            self._loss_for_curvature(batch, curvature_batch),
+            self._loss_for(curvature_batch),
             working,
             key,
             batch=batch if curvature_batch is None else curvature_batch,
@@ -190,9 +213,7 @@ class Objective:
             )
 
         loss, loss_gradient, decay = value, gradient, self.decay
-        if decay is not None:
-            value += penalty(working)
-            gradient = trees.add(gradient, jax.tree.map(trees.scale, decay, working))
+        value, gradient = value + penalty(working), self._decayed(gradient, params)
 
         def with_decay(operator: Operator) -> Operator:
             return operator if decay is None else shifted_by_leaf(operator, decay)
@@ -216,9 +237,9 @@ class Objective:
             _checksum=lambda: problem.split.sum(_checksum),
         )
 
-    def _loss_for_curvature(self, batch: PyTree, curvature_batch: PyTree) -> Function:
-        """Return the loss, scaled so that its sum on `curvature_batch` stands for `batch`."""
-        sizes = [max(example_counts(b).values(), default=0) for b in (batch, curvature_batch)]
+    def _loss_for(self, other: PyTree) -> Function:
+        """Return the loss, scaled so that its sum on another batch stands for this one."""
+        sizes = [max(example_counts(b).values(), default=0) for b in (self.batch, other)]
         if self.split_options["reduction"] != "sum" or 0 in sizes or sizes[0] == sizes[1]:
             return self.loss_fn
         if not isinstance(self.curvature, GaussNewton | Hessian):

@@ -21,6 +21,12 @@ from optimizers._search.protocol import LineSearch
 from optimizers._steps.protocol import StepRule
 from optimizers._steps.subspace import Subspace
 
+# A slice's gradient must outweigh the update that follows it. On a CPU that takes as long as so
+# many multiply-adds for each parameter, or in all. An accelerator is assumed to need more.
+_UPDATE_PER_PARAMETER, _LEAST_UPDATE, _ON_ACCELERATOR = 1400, 2**28, 16
+# Fewer slices would gain too little to be worth compiling, and fewer examples are mostly noise.
+_FEWEST_SLICES, _MOST_SLICES, _LEAST_EXAMPLES = 4, 8, 16
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Parts:
@@ -61,6 +67,7 @@ class Plan:
         choice: The solver, with its costs and the reason for it.
         solves: Whether steps solve the damped model.
         descends: Whether steps are those of Kronecker descent. With both, a stream descends.
+        slices: Into how many the batch is cut, for further steps of descent in an update.
         recalls: Whether the solves add the curvature of earlier batches, if the state has room.
         takes_shares: Whether a step may be made on a part of a very large batch.
         is_flat: Whether the step sees one flat vector, in which each entry has a unit of its own.
@@ -70,6 +77,7 @@ class Plan:
     choice: Choice
     solves: bool
     descends: bool
+    slices: int
     recalls: bool
     takes_shares: bool
     is_flat: bool
@@ -103,6 +111,7 @@ def plan_of(parts: Parts, shapes: Shapes, batches: Batches, params: PyTree) -> P
         choice=choice,
         solves=not (descends and only_descends),
         descends=descends,
+        slices=_slices(shapes) if descends else 1,
         recalls=choice.solver == ParameterSpace()
         and not parts.asks_for_solves
         and batches != "fixed",
@@ -111,3 +120,10 @@ def plan_of(parts: Parts, shapes: Shapes, batches: Batches, params: PyTree) -> P
         and not (parts.asks_for_solves or parts.line_search is None or batches == "fixed"),
         is_flat=is_dense and not descends and not keeps_tree,
     )
+
+
+def _slices(shapes: Shapes) -> int:
+    update = max(_UPDATE_PER_PARAMETER * shapes.parameters, _LEAST_UPDATE)
+    update *= 1 if jax.default_backend() == "cpu" else _ON_ACCELERATOR
+    count = min(shapes.gradient // update, shapes.examples // _LEAST_EXAMPLES, _MOST_SLICES)
+    return count if count >= _FEWEST_SLICES else 1

@@ -13,11 +13,16 @@ from optimizers._damping.review import transfer_ratio
 from optimizers._methods import Solve
 from optimizers._model import LocalModel
 from optimizers._regime import Regime, is_reused
-from optimizers._state import HessianFreeState
+from optimizers._state import HessianFreeState, Memory
 from optimizers._steps.protocol import Proposal
 
 # The matrix then takes 32 MiB of the state.
 _MAX_PARAMETERS = 2048
+# A step is bent, and the model sees it straight. If that gives it this many times the curvature
+# that it had on its own batch, the model cannot tell where it came from.
+_TOO_CURVED = 4
+# Such a step has overfitted if it leaves this many times more of a new batch than of its own.
+_OVERFITTED = 4
 
 
 class Past(NamedTuple):
@@ -66,11 +71,20 @@ class Recall:
         assert isinstance(model.inverse, FactoredInverse)
 
         rate = jnp.minimum(last.rate, 1)
-        # At the noise floor the ratio is near zero, so the span grows in proportion to the steps.
-        surplus = transfer_ratio(model, proposal, last) - rate / past.span
-        span = past.span * restraint(surplus, rate)
+        span = past.span * restraint(_surplus(model, proposal, last, rate / past.span), rate)
         span = jnp.where(is_reused(regime, model), past.span, span)
         span = jnp.where(is_stream, jnp.maximum(span, 1), 1)
         renewed = Past(model.inverse.root, 1 + batches, span)
         past = trees.select(model._is_finite & trees.all_finite(renewed), renewed, past)
         return model, proposal, state._replace(last_step=last._replace(past=past))
+
+
+def _surplus(model: LocalModel, proposal: Proposal, last: Memory, usual: Array) -> Array:
+    """Return by how much the last step did more for this batch than its span is meant to give.
+
+    At the noise floor it does nothing, so the span grows in proportion to the steps.
+    """
+    by_model = transfer_ratio(model, proposal, last) - usual
+    by_objective = jnp.log(_OVERFITTED * last.regime.objective / model.value)
+    is_curved = last.rate * proposal._memory_curvature > 2 * _TOO_CURVED * last.predicted_decrease
+    return jnp.where(is_curved & jnp.isfinite(by_objective), by_objective, by_model)

@@ -19,6 +19,7 @@ from optimizers._damping.first import FirstDamping
 from optimizers._descent import state as descent
 from optimizers._descent.step import DescentState
 from optimizers._hyperparameters import rate_at
+from optimizers._inner import Slices
 from optimizers._methods import Descend, Method, Solve
 from optimizers._migration import migrate_state
 from optimizers._model import LocalModel
@@ -152,7 +153,9 @@ class HessianFree:
         batches: Batches = "unknown"
         if isinstance(same_batch, bool):
             batches = "fixed" if same_batch else "stream"
-        return plan_of(self.parts, objective.shapes(params), batches, params)
+        plan = plan_of(self.parts, objective.shapes(params), batches, params)
+        can_slice = plan.slices > 1 and objective.can_slice(plan.slices, params)
+        return plan if can_slice else dataclasses.replace(plan, slices=1)
 
     def _step(
         self,
@@ -189,7 +192,9 @@ class HessianFree:
             solving = by(Recall(solve) if plan.recalls and last.past else solve)
             if not plan.descends or last.descent is None:
                 return solving()
-            descending = by(Descend(self.first_damping))
+            gradient = functools.partial(objective.gradient_on_slice, plan.slices)
+            slices = Slices(plan.slices, gradient, rate) if plan.slices > 1 else None
+            descending = by(Descend(self.first_damping, slices))
             return lax.cond(regime.is_stream, descending, solving) if plan.solves else descending()
 
         def model_on(objective: Objective) -> LocalModel:

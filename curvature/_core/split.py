@@ -209,6 +209,13 @@ class Split:
         return total, jax.tree.map(lambda *stacks: _join(stacks, runs), *stacks)
 
 
+def interleaved_slice(batch: PyTree, index: Array, count: int) -> PyTree:
+    """Return every `count`-th example, so that a sorted or a sharded batch gives a fair part."""
+    runs = max(example_counts(batch).values()) // count
+    even = jax.tree.map(lambda x: x[: runs * count] if has_examples(x) else x, batch)
+    return jax.tree.map(lambda leaf: _slice(leaf, index, 1, runs), even)
+
+
 def _count_runs(batch: PyTree, size: int, microbatch_size: int) -> int:
     """Return from how many equal blocks of the batch a micro-batch draws.
 

@@ -41,7 +41,8 @@ class NoiseAware:
             review._is_reused & (not review._recalls), jnp.where(_has_failed(review), 2, 1), factor
         )
         # A bent step keeps ρ near 1 until its bend is not found at all. The rounds give warning.
-        factor = jnp.where(factor < 1, factor ** (1 - review._effort), factor)
+        # And a λ that is remembered must not fall faster than it is forgotten, or it is lost.
+        factor = jnp.where(factor < 1, factor ** ((1 - review._effort) / review._batches), factor)
         # Without a loss to compare, λ is held where it barely touches the gradient's main
         # directions, and still bounds the step along the flat ones.
         unguided = jnp.clip(_NEGLIGIBLE_SHARE / review._gradient_share, 1 / 4, 2)
@@ -54,6 +55,8 @@ def _against_nonlinearity(review: Review) -> Array:
     # One λ may be freezing parameters of another scale. It keeps falling while it hardly touches
     # the step, and faster once the parameters that it lets move have nothing left to gain.
     is_idle = went_down & (share < _NEGLIGIBLE_SHARE) & (fraction >= 1 / 4)
+    # Beside earlier batches its share is small whatever it does, so there a cut step counts.
+    is_idle &= (fraction == 1) | (review._batches == 1)
     is_spent = went_down & (review._progress < _NEGLIGIBLE_PROGRESS) & (fraction >= 1 / 64)
     is_poor, raised = _after_poor_step(review)
     cases = [is_spent, is_idle, is_poor, ratio > 3 / 4]

@@ -55,6 +55,7 @@ class Review:
     _gradient_share: Array | float = 1.0
     # Whether the curvature of earlier batches holds back the noise, so that λ need not.
     _recalls: bool = False
+    _batches: Array | float = 1.0
     # How hard it was for the line search to bend the step, from 0 to 1.
     _effort: Array | float = 0.0
 
@@ -86,6 +87,7 @@ def review_step(
         _wins=jnp.where(is_clear & (transfer > 1 / 2), optax.safe_increment(last.wins), 0),
         _effort=search._effort,
         _recalls=model._earlier is not None,
+        _batches=model._batches,
         _progress=jnp.abs(1 - reached / model.value) if model._is_exact else 1.0,
         _damping_over_mean=None if mean is None else model.damping / mean,
         _is_blind=(model.value == 0) & (search.trial_value == 0) & (slope > model._rounding),
