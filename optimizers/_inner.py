@@ -22,7 +22,7 @@ class Walk(NamedTuple):
     """Some steps of descent: their sum at a rate of 1, their number, and the state after them."""
 
     step: PyTree
-    count: Array
+    taken: Array
     learned: Learned
 
 
@@ -49,7 +49,7 @@ def walk(model: LocalModel, learned: Learned, is_fixed: Array, slices: Slices | 
         step, _, learned = descend(
             gradient, last.learned, point, with_momentum=with_momentum, is_usable=is_usable
         )
-        return Walk(trees.add(last.step, trees.to_real(step)), last.count + 1, learned)
+        return Walk(trees.add(last.step, trees.to_real(step)), last.taken + 1, learned)
 
     start = Walk(trees.zeros_like(model.gradient), jnp.int32(0), learned)
     if slices is None:
@@ -59,15 +59,15 @@ def walk(model: LocalModel, learned: Learned, is_fixed: Array, slices: Slices | 
     def on_slice(carry: tuple[Walk, Array]) -> tuple[Walk, Array]:
         last, allowed = carry
         point = trees.add(model._like, as_update(trees.scale(slices.rate, last.step), model._like))
-        gradient = slices.gradient(point, last.count % slices.count)
+        gradient = slices.gradient(point, last.learned.steps % slices.count)
         allowed, gradient = lax.cond(
-            last.count == 0,
+            last.taken == 0,
             lambda: (_allowed(model.gradient, gradient, slices.count), model.gradient),
             lambda: (allowed, gradient),
         )
         return advance(last, gradient, point, ~is_fixed | (allowed > 1)), allowed
 
-    return lax.while_loop(lambda c: c[0].count < c[1], on_slice, (start, jnp.int32(1)))[0]
+    return lax.while_loop(lambda c: c[0].taken < c[1], on_slice, (start, jnp.int32(1)))[0]
 
 
 def _allowed(whole: PyTree, of_slice: PyTree, count: int) -> Array:

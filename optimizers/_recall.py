@@ -84,6 +84,7 @@ def _surplus(model: LocalModel, proposal: Proposal, last: Memory, usual: Array) 
 
     At the noise floor it does nothing, so the span grows in proportion to the steps.
     """
+    assert proposal._memory_curvature is not None
     by_model = transfer_ratio(model, proposal, last) - usual
     by_objective = jnp.log(_OVERFITTED * last.regime.objective / model.value)
     is_curved = last.rate * proposal._memory_curvature > 2 * _TOO_CURVED * last.predicted_decrease

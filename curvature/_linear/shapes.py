@@ -1,5 +1,6 @@
 """What tracing tells about a problem, with nothing compiled or run. Solvers are chosen by it."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -54,26 +55,24 @@ def shapes_of(problem: Problem) -> Shapes:
     lengths = set(example_counts(split.batch).values())
     examples = max([1, *(lengths or (len(each) for each in outputs if each.ndim))])
 
-    def is_residual(index: int) -> bool:
-        own = split.varying(jnp.zeros(outputs[index].shape, outputs[index].dtype))
+    def loss(index: int, own: Array, others: tuple[Outputs, PyTree, PyTree]) -> Array:
+        rebuild = jax.tree.unflatten(rebuilds[0], others[1])
+        moved = [own if i == index else each for i, each in enumerate(others[0])]
+        part = split.whole()._replace(batch=others[2])
+        return problem.loss(rebuild(moved), rebuild(others[0]), part)[0]
 
-        def slope(others: tuple[Outputs, PyTree, PyTree]) -> Array:
-            rebuild = jax.tree.unflatten(rebuilds[0], others[1])
-            part = split.whole()._replace(batch=others[2])
-
-            def loss(own: Array) -> Array:
-                moved = [own if i == index else each for i, each in enumerate(others[0])]
-                return problem.loss(rebuild(moved), rebuild(others[0]), part)[0]
-
-            return jax.grad(loss)(own)
-
+    def has_residuals() -> bool:
         zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), (outputs, constants))
-        return depends_on(slope, (*split.varying(zeros), split.batch)) is False
+        others = *split.varying(zeros), split.batch
+        # A penalty on hidden states has no target either, so the largest output in use decides.
+        for index in sorted(range(len(outputs)), key=lambda index: -outputs[index].size):
+            of_own, own = functools.partial(loss, index), others[0][index]
+            if depends_on(functools.partial(of_own, others=others), own) is not False:
+                return depends_on(functools.partial(jax.grad(of_own), own), others) is False
+        return False
 
-    # A penalty on hidden states has no target either, so the largest output decides.
-    largest = max(range(len(outputs)), key=lambda index: outputs[index].size)
     found: list[bool] = []
-    jax.eval_shape(lambda: found.append(is_residual(largest)))
+    jax.eval_shape(lambda: found.append(has_residuals()))
     return Shapes(
         parameters=trees.size(params),
         outputs=trees.size(outputs) * split.devices,

@@ -192,3 +192,9 @@ def test_mistakes_are_named():
         optimizers.StructuralDamping(hidden, strength=-1)
     with pytest.raises(TypeError, match="hidden_fn must return floating-point"):
         jax.eval_shape(lambda: operator(hidden_fn=lambda o: o["kept"]).damped(1.0) @ VECTOR)
+
+
+def test_states_that_the_loss_ignores_are_not_taken_for_residuals():
+    part = optimizers.StructuralDamping(hidden)
+    optimizer = optimizers.hessian_free(forward, mean_loss, curvature=part)
+    assert "compares with data" in optimizers.explain(optimizer, PARAMS, batch=BATCH)
