@@ -15,7 +15,7 @@ def main() -> None:
     parser.add_argument("--finalists", type=int, help="how many go on after the first seed")
     args = parser.parse_args()
     for task, names in arguments.selection(args):
-        race(task, names, args.seeds, args.data, args.kfac_python, args.finalists)
+        race(task, names, args.seeds, args.data, args.kfac_python, args.finalists, args.seconds)
         report.main()
     if "nist" in args.tasks:
         command = [sys.executable, "-m", "benchmarks.nist", "--data", args.data]

@@ -17,10 +17,12 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 
 
 def add_selection(result: argparse.ArgumentParser, tasks: list[str]) -> None:
-    # A race on the hard PDEs takes hours, and the large GPT a GPU, so they must be named.
-    usual = [task for task in tasks if task not in (*hard_pdes.EQUATIONS, "language_model_gpu")]
+    # These take hours, or a GPU, and so must be named.
+    long = *hard_pdes.EQUATIONS, "martens_autoencoder", "language_model_gpu"
+    usual = [task for task in tasks if task not in long]
     result.add_argument("--tasks", nargs="+", choices=tasks, default=usual)
     result.add_argument("--contestants", nargs="+", choices=CONTESTANTS, default=list(CONTESTANTS))
+    result.add_argument("--seconds", type=float, help="in place of each task's own time")
 
 
 def selection(args: argparse.Namespace) -> Iterator[tuple[str, list[str]]]:

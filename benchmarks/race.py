@@ -30,6 +30,7 @@ def race(
     data: Path,
     kfac_python: Path | None,
     finalists: int | None = None,
+    budget: float | None = None,
 ) -> None:
     """Race on one task, and replace its file of curves after each seed.
 
@@ -41,7 +42,7 @@ def race(
         workers = {n: stack.enter_context(Worker(task, n, data, kfac_python)) for n in names}
         for seed in range(seeds):
             for name, worker in workers.items():
-                facts = worker.start(seed, chosen[name])
+                facts = worker.start(seed, chosen[name], budget)
                 results.setdefault(name, {**facts, "settings": chosen[name], "curves": []})
                 results[name]["curves"].append([])
             # A contestant with a longer budget takes longer slices, and so spans the same period.
@@ -54,11 +55,11 @@ def race(
             CURVES.mkdir(exist_ok=True)
             record = {"seconds": seconds, "machine": machine(), "contestants": results}
             (CURVES / f"{task}.json").write_text(json.dumps(record))
-            ranking = sorted(workers, key=lambda name: _first_score(results[name]["curves"][0][-1]))
+            ranking = sorted(workers, key=lambda name: first_score(results[name]["curves"][0][-1]))
             workers = {name: workers[name] for name in workers if name in ranking[:finalists]}
 
 
-def _first_score(point: Point) -> float:
+def first_score(point: Point) -> float:
     _, _, score, *_ = point.values()
     return math.inf if math.isnan(score) else score
 

@@ -7,7 +7,6 @@ from jax import Array
 import optimizers
 from benchmarks.contestants.stepper import Stepper, first_order, jitted
 from benchmarks.tasks.task import PyTree, Task
-from curvature.preconditioners import Kronecker
 
 
 def kronecker_descent(task: Task, batch_size: int) -> Stepper:
@@ -18,14 +17,11 @@ def hessian_free(task: Task, batch_size: int | None = None) -> Stepper:
     return _stepper(task, batch_size, optimizers.hessian_free(task.forward_fn, task.loss_fn))
 
 
-def hessian_free_decay(
-    task: Task, batch_size: int | None = None, cg_iterations: int | None = None
-) -> Stepper:
+def hessian_free_decay(task: Task, batch_size: int | None = None) -> Stepper:
     factory = optax.inject_hyperparams(
         optimizers.hessian_free, static_args=("forward_fn", "loss_fn")
     )
-    parts = {"preconditioner": Kronecker(iterations=cg_iterations)} if cg_iterations else {}
-    optimizer = factory(task.forward_fn, task.loss_fn, learning_rate=1.0, **parts)
+    optimizer = factory(task.forward_fn, task.loss_fn, learning_rate=1.0)
     return _stepper(task, batch_size, optimizer)
 
 

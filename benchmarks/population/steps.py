@@ -105,8 +105,10 @@ def _stepper(kind: str, name: str) -> tuple[Callable, Callable]:
     return jax.jit(optimizer.init), step
 
 
-def _curve(draw: Draw, problem: Any, name: str) -> list[tuple[float, float]]:
-    """Return the error against the seconds."""
+def curve(
+    draw: Draw, problem: Any, name: str, budget: float = SECONDS, goal: float = 0
+) -> list[tuple[float, float]]:
+    """Return the error against the seconds, until the budget is spent or the goal is reached."""
     (params, rates), rng, grid = (
         problem,
         np.random.default_rng([draw.seed, 2]),
@@ -133,11 +135,11 @@ def _curve(draw: Draw, problem: Any, name: str) -> list[tuple[float, float]]:
         init, step = _stepper(draw.kind, name)
         state, data, seconds, curve = init(params), batch(), 0.0, [(0.0, error(params))]
         jax.block_until_ready(step(*step(params, state, data, rates), data, rates))
-        while seconds < SECONDS:
+        while seconds < budget and curve[-1][1] > goal:
             data, began = batch() if draw.is_stream else data, time.perf_counter()
             params, state = jax.block_until_ready(step(params, state, data, rates))
             seconds += time.perf_counter() - began
-            if seconds > 1.05 * curve[-1][0] or seconds >= SECONDS:
+            if seconds > 1.05 * curve[-1][0] or seconds >= budget:
                 curve.append((seconds, error(params)))
     return curve
 
@@ -146,16 +148,23 @@ def judges(draw: Draw, problem: Any) -> dict[str, Any]:
     """Run ours too, so that all the times of a draw are taken together."""
     size, rows = sum(leaf.size for leaf in problem[0]), draw.points * draw.outputs
     names = ["ours", "adam", "Kronecker", "ParameterSpace" if size <= rows else "OutputSpace"]
-    return {
-        name: _curve(draw, problem, name) for name in names + ["Sketch"] * (min(size, rows) > 512)
-    }
+    names += ["Sketch"] * (min(size, rows) > 512)
+    curves = {name: curve(draw, problem, name) for name in names}
+    if min(error for _, error in curves["ours"]) > _goal(curves):
+        # Whether ours takes three times as long as another shows only in three times its budget.
+        curves["ours"] = curve(draw, problem, "ours", 3 * SECONDS, _goal(curves))
+    return curves
+
+
+def _goal(curves: dict[str, Any]) -> float:
+    return MARGIN * min(error for each in curves.values() for t, error in each if t < 1.1 * SECONDS)
 
 
 def scores(draw: Draw, problem: Any, judged: dict[str, Any]) -> dict[str, Any]:
-    goal = MARGIN * min(error for curve in judged.values() for _, error in curve)
+    goal = _goal(judged)
     times = {
-        name: next((t for t, error in curve[1:] if error <= goal), np.inf)
-        for name, curve in judged.items()
+        name: next((t for t, error in each[1:] if error <= goal), np.inf)
+        for name, each in judged.items()
     }
     ours = times.pop("ours")
     best = min(times, key=times.get)

@@ -9,6 +9,7 @@ from benchmarks.tasks import (
     fine_tuning,
     hard_pdes,
     language_model,
+    martens,
     pde,
     residual,
     transformer,
@@ -18,6 +19,7 @@ from benchmarks.tasks.task import Task
 # Each builder takes the folder that holds mnist.npz. The PDE builders switch JAX to float64.
 TASKS: dict[str, Callable[[Path], Task]] = {
     "autoencoder": autoencoder.build,
+    "martens_autoencoder": martens.build,
     "classifier": classifier.build,
     "transformer": transformer.build,
     "residual": residual.build,

@@ -17,12 +17,14 @@ LINEAR_LAYERS = (3, 7)  # the code and the output
 NUM_IMAGES, NUM_HELD_OUT = 10_000, 2_000
 
 
-def forward_fn(params: list[Layer], batch: dict[str, Array]) -> Array:
+def forward_fn(
+    params: list[Layer], batch: dict[str, Array], activation: Callable[[Array], Array] = jnp.tanh
+) -> Array:
     x = batch["x"]
     for index, layer in enumerate(params):
         x = dense(layer, x)
         if index not in LINEAR_LAYERS:
-            x = jnp.tanh(x)
+            x = activation(x)
     return x
 
 
