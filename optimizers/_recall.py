@@ -18,11 +18,9 @@ from optimizers._steps.protocol import Proposal
 
 # The matrix then takes 32 MiB of the state.
 _MAX_PARAMETERS = 2048
-# A step is bent, and the model sees it straight. If that gives it this many times the curvature
-# that it had on its own batch, the model cannot tell where it came from.
-_TOO_CURVED = 4
-# Such a step has overfitted if it leaves this many times more of a new batch than of its own.
-_OVERFITTED = 4
+# A step has overfitted if it leaves this many times more of a new batch than of its own.
+# Old curvature blocks the long steps that win the last digits, so a span of 1 gets much more slack.
+_OVERFITTED, _SLACK = 4, 250
 
 
 class Past(NamedTuple):
@@ -84,8 +82,7 @@ def _surplus(model: LocalModel, proposal: Proposal, last: Memory, usual: Array) 
 
     At the noise floor it does nothing, so the span grows in proportion to the steps.
     """
-    assert proposal._memory_curvature is not None
     by_model = transfer_ratio(model, proposal, last) - usual
-    by_objective = jnp.log(_OVERFITTED * last.regime.objective / model.value)
-    is_curved = last.rate * proposal._memory_curvature > 2 * _TOO_CURVED * last.predicted_decrease
-    return jnp.where(is_curved & jnp.isfinite(by_objective), by_objective, by_model)
+    # The model takes a bent step for a straight one, and may credit it with far too much.
+    tolerated = _OVERFITTED * _SLACK ** (last.past.span**-2)
+    return jnp.fmin(by_model, jnp.log(tolerated * last.regime.objective / model.value))
