@@ -13,6 +13,7 @@ def main() -> None:
     arguments.add_selection(parser, [*TASKS, "nist"])
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--finalists", type=int, help="how many go on after the first seed")
+    parser.add_argument("--seconds", type=float, help="in place of each task's own time")
     args = parser.parse_args()
     for task, names in arguments.selection(args):
         race(task, names, args.seeds, args.data, args.kfac_python, args.finalists, args.seconds)

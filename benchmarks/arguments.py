@@ -22,7 +22,6 @@ def add_selection(result: argparse.ArgumentParser, tasks: list[str]) -> None:
     usual = [task for task in tasks if task not in long]
     result.add_argument("--tasks", nargs="+", choices=tasks, default=usual)
     result.add_argument("--contestants", nargs="+", choices=CONTESTANTS, default=list(CONTESTANTS))
-    result.add_argument("--seconds", type=float, help="in place of each task's own time")
 
 
 def selection(args: argparse.Namespace) -> Iterator[tuple[str, list[str]]]:

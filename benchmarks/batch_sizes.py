@@ -41,8 +41,7 @@ def race(task: str, multiple: int, data: Path) -> Race:
         for name, worker in workers.items():
             chosen = {} if name == OURS else settings.best(task, name)
             chosen |= {"batch_size": multiple * size}
-            # The sweeps of the usual races have tuned the peers near the best batch size.
-            chosen = tuned(worker, chosen, seconds) if name != OURS and multiple > 1 else chosen
+            chosen = tuned(worker, chosen, seconds) if name != OURS else chosen
             facts = worker.start(0, chosen, seconds)
             results[name] = facts | {"rate": chosen.get("learning_rate", 1.0), "curve": []}
         for done in range(SLICES + 1):
@@ -85,6 +84,7 @@ def report(races: dict[str, dict[str, Race]]) -> None:
     header = ["Task", "Batch", "Contestant", "Rate", "Last score", "Steps", "Seconds"]
     header += ["Steps to the best peer's last score", "Seconds to it", "Compilation, s"]
     method = f"One seed, interleaved, on {machine()}. An empty cell was not reached."
+    method += " A step is one batch, on which `hessian_free` may take up to 16 inner steps."
     page = f"# Batch sizes\n\n{method}\n\n{markdown_table(header, rows)}\n"
     (RESULTS / "batch_sizes.md").write_text(page)
 

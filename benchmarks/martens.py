@@ -26,6 +26,7 @@ def main() -> None:
     for name, runner in runners.items():
         chosen[name] = settings.best(TASK, name)
         compilations[name] = runner.start(0, chosen[name], seconds)["compile_seconds"]
+        runner.budget = seconds
         if name in saved:
             runner.carry, runner.seconds, runner.steps = saved[name]
     for progress in checkpoints(seconds, task.slice_seconds)[1:]:

@@ -29,7 +29,7 @@ class Runner:
         """Begin a run of `seconds`, by default the task's budget, compiling it if need be."""
         options = dict(settings)
         self.rate = float(options.pop("learning_rate", 1.0))
-        self.budget = seconds or self.task.seconds * self.contestant.time_factor
+        self.budget = (seconds or self.task.seconds) * self.contestant.time_factor
         self.source = self.task.source(seed)
         self.stepper, compile_seconds = self._compile(options)
         self.carry = jax.block_until_ready(self.stepper.init(self.task.init(seed), self.source))

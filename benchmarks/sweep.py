@@ -48,15 +48,13 @@ def untried(task: str, contestant: str, axes: Collection[str] = AXES) -> list[Se
     return [candidate for candidate in candidates if candidate not in tried]
 
 
-def sweep(
-    worker: Worker, task: str, contestant: str, axes: Collection[str], seconds: float | None
-) -> None:
+def sweep(worker: Worker, task: str, contestant: str, axes: Collection[str]) -> None:
     axis = None  # stay on an axis for as long as it pays
     while candidates := untried(task, contestant, axes):
         best = settings.best(task, contestant)
         trial = next((c for c in candidates if c.get(axis) != best.get(axis)), candidates[0])
         axis = next((name for name in trial if trial[name] != best[name]), None)
-        worker.start(SEED, trial, seconds)
+        worker.start(SEED, trial)
         _, steps, score, *_ = worker.advance(1.0).values()
         settings.record(task, contestant, trial, int(steps), score)
         print(f"{task}, {contestant}, {settings.describe(trial)}: {score:.4g}", flush=True)
@@ -87,7 +85,7 @@ def main() -> None:
                 settings.replace_trials(task, name, [])
             if untried(task, name, args.axes):
                 with Worker(task, name, args.data, args.kfac_python) as worker:
-                    sweep(worker, task, name, args.axes, args.seconds)
+                    sweep(worker, task, name, args.axes)
 
 
 if __name__ == "__main__":

@@ -59,7 +59,7 @@ def walk(model: LocalModel, learned: Learned, is_fixed: Array, slices: Slices | 
     def on_slice(carry: tuple[Walk, Array]) -> tuple[Walk, Array]:
         last, allowed = carry
         point = trees.add(model._like, as_update(trees.scale(slices.rate, last.step), model._like))
-        gradient = slices.gradient(point, last.learned.steps % slices.count)
+        gradient = slices.gradient(point, (learned.steps + last.taken) % slices.count)
         allowed, gradient = lax.cond(
             last.taken == 0,
             lambda: (_allowed(model.gradient, gradient, slices.count), model.gradient),

@@ -113,8 +113,12 @@ class Objective:
         return shapes_of(dataclasses.replace(self, batch=batch).problem(params))
 
     def can_slice(self, count: int, params: PyTree) -> bool:
+        """Tell whether slices estimate the gradient. One that is given may be of anything."""
         sizes = set(example_counts(self.batch).values())
-        if self.value_fn is not None or len(sizes) != 1 or min(sizes) < count:
+        is_own = self.grads is None and self.value_fn is None
+        if not (
+            is_own and len(sizes) == 1 and min(sizes) >= count and self.problem(params).adds_up()
+        ):
             return False
         try:
             jax.eval_shape(lambda: self.gradient_on_slice(count, params, jnp.int32(0)))

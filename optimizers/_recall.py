@@ -50,7 +50,7 @@ def no_past(preconditioner: Preconditioner | None, params: PyTree) -> Past | Non
 class Recall:
     """Solve with M ← w·M + G + λI and this batch's gradient, as recursive least squares does.
 
-    The span 1 / (1 − w) grows while steps do nothing for the next batch, and is 1 on a fixed one.
+    The span 1 / (1 − w) grows while steps overfit their own batch, and is 1 on a fixed one.
     """
 
     solve: Solve
@@ -85,4 +85,5 @@ def _surplus(model: LocalModel, proposal: Proposal, last: Memory, usual: Array) 
     by_model = transfer_ratio(model, proposal, last) - usual
     # The model takes a bent step for a straight one, and may credit it with far too much.
     tolerated = _OVERFITTED * _SLACK ** (last.past.span**-2)
-    return jnp.fmin(by_model, jnp.log(tolerated * last.regime.objective / model.value))
+    by_objective = jnp.log(tolerated * last.regime.objective / model.value)
+    return jnp.where(model.value > 0, jnp.fmin(by_model, by_objective), by_model)

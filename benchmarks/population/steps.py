@@ -172,7 +172,7 @@ def scores(draw: Draw, problem: Any, judged: dict[str, Any]) -> dict[str, Any]:
         "ratio": ours / min(times[best], SECONDS),
         "best": best,
         "first": judged["ours"][0][1],
-        "last": judged["ours"][-1][1],
+        "last": next(error for t, error in judged["ours"] if t >= SECONDS or error <= goal),
         "least": goal / MARGIN,
     }
 
@@ -188,7 +188,8 @@ def page(draws: list[Draw], scores: dict[str, np.ndarray]) -> str:
         "# The steps population",
         f"Of {len(draws)} draws, the default takes at most 3 times the best contestant's time in "
         f"{np.mean(ratios <= 3):.0%}, with a median of {np.median(ratios):.2f} times, and loses "
-        f"{lost}. Each has {SECONDS:g} s. The worst draws:",
+        f"{lost}. Each has {SECONDS:g} s, and ours goes on to three times that if need be. "
+        "The worst draws:",
         markdown_table(header, worst),
     ]
     return "\n\n".join(parts) + "\n"

@@ -104,6 +104,11 @@ def divide(
     raise ValueError(_refusal(cause, faults, outputs or [], is_streamed))
 
 
+def adds_up(objective: Callable[[PyTree], list[Array]], split: Split, declared: Reduction) -> bool:
+    found = _reductions(_follow(objective, split) or [], declared)
+    return found in (["sum", "sum"], [declared])
+
+
 def reduction_of(
     objective: Callable[[PyTree], list[Array]], split: Split, declared: Reduction
 ) -> Reduction:

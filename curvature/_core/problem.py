@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from curvature._core import joining, trees
-from curvature._core.division import Reduction, divide, has_own_rows, reduction_of
+from curvature._core.division import Reduction, adds_up, divide, has_own_rows, reduction_of
 from curvature._core.split import AxisName, Part, Split, example_counts
 from curvature._core.tracing import depends_on
 from curvature._core.trees import PyTree
@@ -192,6 +192,10 @@ class Problem:
     def seen_reduction(self) -> Reduction:
         """Tell a mean from a sum, also where the batch is whole."""
         return reduction_of(self._loss_on, self.split, self._reduction)
+
+    def adds_up(self) -> bool:
+        """Tell whether the loss is seen to be the declared mean or sum of the examples' own."""
+        return adds_up(self._loss_on, self.split, self._reduction)
 
     def _loss_on(self, batch: PyTree) -> list[Array]:
         outputs, rebuild = self.forward(self._any_params(), batch)

@@ -87,9 +87,10 @@ def on_balanced(
     )
     # New scales move the objective, which must not be taken for a new batch.
     last = state.last_step
-    given = last._replace(
-        regime=last.regime._replace(objective=last.regime.objective + (now - before))
-    )
+    # A step that has overfitted left far less than this batch has, and that moves in proportion.
+    part = jnp.where(before > 0, jnp.clip(last.regime.objective / before, 0, 1), 1)
+    moved = last.regime.objective + part * (now - before)
+    given = last._replace(regime=last.regime._replace(objective=moved))
     balanced = scaled(_scales(new))
     if jacobian is not None:
         rows = [

@@ -98,7 +98,7 @@ def test_a_fixed_batch_ends_in_single_steps_at_its_own_minimum():
     assert_close(params, np.linalg.lstsq(*batch)[0], 1e-6)
 
 
-def test_nan_in_one_slice_changes_nothing():
+def test_nan_in_one_example_changes_nothing():
     init, step = stepper()
     _, before = step(START, init(START), CLEAN)
     updates, after = step(
@@ -108,11 +108,38 @@ def test_nan_in_one_slice_changes_nothing():
     jax.tree.map(np.testing.assert_array_equal, after.last_step, before.last_step)
 
 
-def test_explain_names_the_slices_unless_the_batch_is_small_or_cannot_be_cut():
-    closed_over = make(lambda outputs, _: squares(outputs, CLEAN))
+def test_explain_names_the_slices_unless_the_batch_is_small():
     assert "16 steps on 8 slices" in optimizers.explain(make(), START, batch=CLEAN)
     assert "slices" not in optimizers.explain(make(), START, batch=(X[:60], X[:60] @ TRUTH))
-    assert "slices" not in optimizers.explain(closed_over, START, batch=CLEAN)
+
+
+@pytest.mark.parametrize(
+    "loss_fn",
+    [
+        pytest.param(lambda z, b: squares(z, CLEAN), id="closed_over"),
+        pytest.param(lambda z, b: jnp.sum((z - b[1]) ** 2), id="undeclared_sum"),
+        pytest.param(lambda z, b: jax.nn.logsumexp(z @ b[1].T, axis=1).mean(), id="contrastive"),
+    ],
+)
+def test_a_loss_that_slices_would_change_is_left_whole(loss_fn):
+    assert "slices" not in optimizers.explain(make(loss_fn), START, batch=CLEAN)
+
+
+@pytest.mark.slow
+def test_a_given_gradient_is_the_only_one_that_is_followed():
+    optimizer, gradient = make(), 2 * X.T @ (X @ START - CLEAN[1]) / CLEAN[1].size
+    _, state = optimizer.update(gradient, optimizer.init(START), START, batch=CLEAN)
+    assert state.info.cg_iterations == 1
+
+
+@pytest.mark.slow
+def test_a_slice_without_weight_is_passed_over():
+    def masked(outputs, batch):
+        return jnp.sum(batch[2][:, None] * (outputs - batch[1]) ** 2), batch[2].sum()
+
+    optimizer, batch = make(masked), (*CLEAN, np.arange(EXAMPLES) % SLICES != 3)
+    _, state = optimizer.update(None, optimizer.init(START), START, batch=batch)
+    assert state.last_step.descent.steps == 2 * (SLICES - 1)
 
 
 @pytest.mark.rotating

@@ -64,3 +64,17 @@ def test_optax_finds_the_leaves_that_are_shaped_like_the_parameters(float64):
     mapped = optax.tree_map_params(OPTIMIZER, jnp.ones_like, state)
     assert (mapped.last_step.memory == 1).all()
     assert not mapped.last_step.past.root.any()
+
+
+@pytest.mark.parametrize(("left", "grows"), [(1e-6, True), (1e-2, False)])
+def test_the_span_leaves_one_only_after_a_step_that_overfitted_badly(float64, left, grows):
+    """The step helps the second batch as promised, so only its own objective tells against it."""
+    inputs = np.array(normal(0, 2, EXAMPLES, SIZE))
+    batches = [(x, x @ np.ones(SIZE)) for x in inputs]
+    update, start = jax.jit(OPTIMIZER.update), jnp.zeros(SIZE)
+    step, state = update(None, OPTIMIZER.init(start), start, batch=batches[0])
+    now = np.mean((batches[1][0] @ step - batches[1][1]) ** 2)
+    regime = state.last_step.regime._replace(objective=left * now)
+    last = state.last_step._replace(regime=regime, predicted_decrease=jnp.array(1e-3))
+    _, state = update(None, state._replace(last_step=last), step, batch=batches[1])
+    assert (state.last_step.past.span > 1) == grows
