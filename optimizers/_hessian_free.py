@@ -56,13 +56,14 @@ def hessian_free(
 
     A step approximately minimizes gᵀs + ½sᵀ(G + λI)s, where g is the gradient and G the curvature
     on the batch. On a stream of mini-batches of a large model, where products do not repay their
-    time, it is the step of `kronecker_descent`, and costs a gradient and a forward pass. With the
-    default line search, the update never raises the objective on its own batch beyond rounding. NaN
-    or ∞ in the loss, the gradient or a product gives a zero update, and never enters the state but
-    for `info`. In float64 with up to 2,048 parameters, an exact solve on a stream adds the
-    curvature of earlier batches, which takes the square of that many numbers in the state. A
-    batch far beyond `Automatic`'s sketch is stepped on by random shares, while those pay. `explain`
-    says which of these a problem gets.
+    time, it is the step of `kronecker_descent`, and costs a gradient and a forward pass. A large
+    batch gets up to 16 such steps on its slices, as its noise allows. With the default line search,
+    the update never raises the objective on its own batch beyond rounding. NaN or ∞ in the loss,
+    the gradient or a product gives a zero update, and never enters the state but for `info`. In
+    float64 with up to 2,048 parameters, an exact solve on a stream adds the curvature of earlier
+    batches, which takes the square of that many numbers in the state. A batch far beyond
+    `Automatic`'s sketch is stepped on by random shares, while those pay. `explain` says which of
+    these a problem gets.
 
     >>> import jax.numpy as jnp
     >>> import optimizers
@@ -78,8 +79,9 @@ def hessian_free(
 
     Call it as `update(grads, state, params, batch=batch)`. `grads` is the gradient of the loss on
     the whole batch, reduced across devices and without weight decay; for complex parameters, the
-    conjugate of what `jax.grad` returns. It saves the optimizer its backward pass; with `None` the
-    optimizer makes that pass. `update` also takes these keywords:
+    conjugate of what `jax.grad` returns. It saves the optimizer its backward pass, and rules out
+    slices and shares; with `None` the optimizer makes that pass. `update` also takes these
+    keywords:
 
     - `context`, which goes to `forward_fn`.
     - `same_batch`: True if the objective is the last step's, False if it is a new sample. None

@@ -116,9 +116,8 @@ class Objective:
         """Tell whether slices estimate the gradient. One that is given may be of anything."""
         sizes = set(example_counts(self.batch).values())
         is_own = self.grads is None and self.value_fn is None
-        if not (
-            is_own and len(sizes) == 1 and min(sizes) >= count and self.problem(params).adds_up()
-        ):
+        is_even = len(sizes) == 1 and min(sizes) >= count
+        if not (is_own and is_even and self.problem(params).adds_up()):
             return False
         try:
             jax.eval_shape(lambda: self.gradient_on_slice(count, params, jnp.int32(0)))

@@ -86,4 +86,6 @@ def _surplus(model: LocalModel, proposal: Proposal, last: Memory, usual: Array) 
     # The model takes a bent step for a straight one, and may credit it with far too much.
     tolerated = _OVERFITTED * _SLACK ** (last.past.span**-2)
     by_objective = jnp.log(tolerated * last.regime.objective / model.value)
-    return jnp.where(model.value > 0, jnp.fmin(by_model, by_objective), by_model)
+    surplus = jnp.where(model.value > 0, jnp.fmin(by_model, by_objective), by_model)
+    # A few points on a shock outweigh all others, and by chance would drive the span to hundreds.
+    return jnp.clip(surplus, -2 * usual, 2 * usual) if model._has_residuals else surplus

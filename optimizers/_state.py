@@ -17,7 +17,7 @@ class HessianFreeInfo(NamedTuple):
         reduction_ratio: Actual over predicted decrease, for the first length that was tried. It is
             0 after NaN or ∞, and 1 for a step too short to measure. A step that made no product
             predicts by its slope alone.
-        cg_iterations: The number of CG iterations. A step of descent counts as one.
+        cg_iterations: The number of CG iterations, or of steps of descent.
         cg_status: A `curvature.Status`. `NON_FINITE` also marks a bad loss or gradient.
         gradient_norm: The norm of the gradient, without weight decay. A step on a share of a very
             large batch reports the share's.

@@ -29,7 +29,7 @@ class Shapes(NamedTuple):
         itemsize: Bytes of a number.
         gradient: The multiply-adds of one.
         has_rows: Whether each output has a row for each example of some leaf of the batch.
-        has_residuals: Whether the loss judges its largest output with no target or label.
+        has_residuals: Whether the loss judges the largest output that it reads with no target.
     """
 
     parameters: int

@@ -41,8 +41,7 @@ class NoiseAware:
             review._is_reused & (not review._recalls), jnp.where(_has_failed(review), 2, 1), factor
         )
         # A bent step keeps ρ near 1 until its bend is not found at all. The rounds give warning.
-        # And a λ that is remembered must not fall faster than it is forgotten, or it is lost.
-        factor = jnp.where(factor < 1, factor ** ((1 - review._effort) / review._batches), factor)
+        factor = jnp.where(factor < 1, factor ** (1 - review._effort), factor)
         # Without a loss to compare, λ is held where it barely touches the gradient's main
         # directions, and still bounds the step along the flat ones.
         unguided = jnp.clip(_NEGLIGIBLE_SHARE / review._gradient_share, 1 / 4, 2)
