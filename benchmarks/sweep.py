@@ -1,4 +1,4 @@
-"""Tune contestants on one seed at the task's full time budget, recording every trial.
+"""Tune contestants on one seed, recording every trial.
 
 The search moves along one axis at a time, and ends when both neighbours of the best trial have
 been tried on every axis. It can be stopped at any time, and resumes from settings.json.
@@ -48,13 +48,15 @@ def untried(task: str, contestant: str, axes: Collection[str] = AXES) -> list[Se
     return [candidate for candidate in candidates if candidate not in tried]
 
 
-def sweep(worker: Worker, task: str, contestant: str, axes: Collection[str]) -> None:
+def sweep(
+    worker: Worker, task: str, contestant: str, axes: Collection[str], seconds: float | None
+) -> None:
     axis = None  # stay on an axis for as long as it pays
     while candidates := untried(task, contestant, axes):
         best = settings.best(task, contestant)
         trial = next((c for c in candidates if c.get(axis) != best.get(axis)), candidates[0])
         axis = next((name for name in trial if trial[name] != best[name]), None)
-        worker.start(SEED, trial)
+        worker.start(SEED, trial, seconds)
         _, steps, score, *_ = worker.advance(1.0).values()
         settings.record(task, contestant, trial, int(steps), score)
         print(f"{task}, {contestant}, {settings.describe(trial)}: {score:.4g}", flush=True)
@@ -72,6 +74,7 @@ def main() -> None:
     parser = arguments.parser(__doc__)
     arguments.add_selection(parser, list(TASKS))
     parser.add_argument("--axes", nargs="+", choices=AXES, default=AXES)
+    parser.add_argument("--seconds", type=float, help="of a trial, if not the task's budget")
     parser.add_argument("--restart", action="store_true", help="forget the earlier trials")
     parser.add_argument("--status", action="store_true", help="run nothing; show what is left")
     args = parser.parse_args()
@@ -85,7 +88,7 @@ def main() -> None:
                 settings.replace_trials(task, name, [])
             if untried(task, name, args.axes):
                 with Worker(task, name, args.data, args.kfac_python) as worker:
-                    sweep(worker, task, name, args.axes)
+                    sweep(worker, task, name, args.axes, args.seconds)
 
 
 if __name__ == "__main__":
