@@ -10,7 +10,8 @@ import jax
 from jax import Array
 
 from curvature._core import coupling
-from curvature._core.coupling import Kind, Result
+from curvature._core.coupling import Result
+from curvature._core.flows import COUNT, INDEXING, POSITION, STATISTIC, Flow, Kind
 from curvature._core.split import Split, example_counts, has_examples, zeros_of_type
 from curvature._core.tracing import scalars_in
 from curvature._core.trees import PyTree
@@ -95,9 +96,9 @@ def divide(
             stacklevel=2,
         )
         return Division(declared)
-    cause = faults[0] if losses is None else losses[0].flow.cause or coupling.COUNT
+    cause = faults[0] if losses is None else losses[0].flow.cause or COUNT
     # Nobody cuts a graph into such batches by mistake, so each holds whole graphs.
-    holds_graphs = is_streamed and len(_lengths(split)) > 1 and cause == coupling.INDEXING
+    holds_graphs = is_streamed and len(_lengths(split)) > 1 and cause == INDEXING
     # A weight is by definition summed over the parts, even one such as max(count, 1).
     if holds_graphs or reductions == ["sum", None]:
         return Division(declared)
@@ -174,7 +175,7 @@ def _refusal(cause: str, faults: list[str], outputs: list[Result], is_streamed: 
 
 
 def _reductions(results: list[Result], declared: Reduction) -> list[Reduction | None]:
-    def reduction(flow: coupling.Flow) -> Reduction | None:
+    def reduction(flow: Flow) -> Reduction | None:
         if flow.kind == Kind.VOUCHED or (flow.kind <= Kind.POOLED and flow.power is None):
             return "sum" if len(results) > 1 else declared
         if flow.kind > Kind.POOLED or flow.power not in (0, 1):
@@ -188,7 +189,7 @@ def _fault(output: Result, split: Split) -> str:
     """Say why the parts of an output, joined, would not be the whole batch's."""
     flow = output.flow
     if flow.kind not in (Kind.SHARED, Kind.ROWS, Kind.VOUCHED):
-        return flow.cause or (coupling.STATISTIC if flow.kind == Kind.POOLED else coupling.POSITION)
+        return flow.cause or (STATISTIC if flow.kind == Kind.POOLED else POSITION)
     if flow.power:
         return "scales its outputs by the number of examples"
     rows = {output.shape[axis] // _least_copies(split) for axis in output.axes}

@@ -78,10 +78,6 @@ def init(params: PyTree) -> Learned:
     return Learned._make((steps, *shaped, small))
 
 
-def has_begun(state: Learned) -> Array:
-    return state.steps > 0
-
-
 @functools.partial(jax.jit, static_argnums=0)
 def _first_of_layers(own_axes: frozenset, leaves: list[Array]) -> OfLayers:
     stacks = Stacks.of(leaves)
