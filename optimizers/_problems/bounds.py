@@ -19,6 +19,8 @@ Bounds: TypeAlias = tuple[PyTree, PyTree] | scipy.optimize.Bounds
 _APPROACH = 0.9
 # Within this part of the size that a parameter has had, the bound is near.
 _NEAR = 0.01
+# Beside zero, the second derivative of a square root must stay in the range of float32.
+GAP = 2.0**-80
 
 
 class Box(NamedTuple):
@@ -70,9 +72,8 @@ def confined(fn: Callable, box: Box | None) -> Callable:
 
     def inside(x: Array, low: Array, high: Array) -> Array:
         value, low, high = lax.stop_gradient((x, low, high))
-        # Beside zero, the second derivative of a square root must stay in range.
         info = jnp.finfo(x.dtype)
-        gap = jnp.where(value == 0, min(float(info.tiny) ** 0.4, 2.0**-80), info.eps * abs(value))
+        gap = jnp.where(value == 0, min(float(info.tiny) ** 0.4, GAP), info.eps * abs(value))
         moved = jnp.where(value <= low, low + gap, jnp.where(value >= high, high - gap, value))
         return jnp.clip(moved, low, high) + (x - value)
 

@@ -103,3 +103,22 @@ def test_bad_bounds_are_an_error_that_names_the_leaf(bounds, message):
         for wrapped in call, jax.jit(call):
             with pytest.raises(ValueError, match=message):
                 wrapped()
+
+
+@pytest.mark.parametrize("unit", [1e26, 1e30])
+@pytest.mark.parametrize("start", [0, 100])
+def test_a_minute_rate_beside_a_bound_of_zero_is_found_or_reported(unit, start):
+    with jax.enable_x64(False):
+        found = _fit_minute_rate(np.float32([start / unit, 0.5]), np.float32(unit))
+    if start or found.status == Status.CONVERGED:
+        assert_close(found.params * np.float32([unit, 1]), [3, 1], 1e-3)
+    else:
+        assert found.status == Status.PRECISION_LIMIT
+
+
+@jax.jit
+def _fit_minute_rate(start, unit):
+    x = jnp.linspace(1, 2, 20)
+    return optimizers.least_squares(
+        lambda p: jnp.exp(-(p[0] * unit) * x) + p[1] - jnp.exp(-3 * x) - 1, start, bounds=(0, None)
+    )
