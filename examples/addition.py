@@ -8,7 +8,6 @@ off by more than 0.04. Compiling and scoring are off the clock.
 
 import argparse
 import time
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -23,17 +22,9 @@ Params = dict[str, Array]
 Batch = tuple[Array, Array]
 
 TOLERANCE, TARGET, TEST_SIZE = 0.04, 0.01, 10_000
-
-
-class Phase(NamedTuple):
-    cg_iterations: int
-    batch_size: int
-    steps_per_score: int
-
-
-# Cheap steps find the marked numbers, but only longer solves make the answer precise soon.
-COARSE, FINE = Phase(1, 128, 200), Phase(10, 512, 20)
-FINE_BELOW_ERROR = 0.002
+# The gradient of a long memory drowns in the noise of a small batch. The curvature does not.
+BATCH_SIZE, CURVATURE_BATCH_SIZE, CG_ITERATIONS = 1024, 128, 20
+ADAMS_BATCH_SIZE = 128
 
 
 def problems(key: Array, count: int, length: int) -> Batch:
@@ -78,26 +69,12 @@ def squared_error(predictions: Array, batch: Batch) -> Array:
     return jnp.mean((predictions - batch[1]) ** 2) / 2
 
 
-def hessian_free(strength: float, phase: Phase) -> optax.GradientTransformationExtraArgs:
-    def loss(outputs: tuple[Array, Array], batch: Batch) -> Array:
-        return squared_error(outputs[0], batch)
-
-    kronecker = Kronecker(iterations=phase.cg_iterations)
-    if strength:
-        structural = optimizers.StructuralDamping(lambda outputs: outputs[1], strength=strength)
-        # In one batch, the gradient of a long memory drowns in noise.
-        rule = optimizers.Subspace(momentum=0.95 if phase is COARSE else None)
-        return optimizers.hessian_free(
-            predict_with_states,
-            loss,
-            curvature=structural,
-            preconditioner=kronecker,
-            step_rule=rule,
-        )
-    # Without structural damping, whole steps can destroy the network's memory early on.
-    rate = 0.2 if phase is COARSE else 1.0
+def hessian_free(strength: float) -> optax.GradientTransformationExtraArgs:
     return optimizers.hessian_free(
-        predict, squared_error, learning_rate=rate, preconditioner=kronecker
+        predict_with_states,
+        lambda outputs, batch: squared_error(outputs[0], batch),
+        curvature=optimizers.StructuralDamping(lambda outputs: outputs[1], strength=strength),
+        preconditioner=Kronecker(iterations=CG_ITERATIONS),
     )
 
 
@@ -110,7 +87,7 @@ class Result(NamedTuple):
 
 def main(
     *,
-    strength: float = 0.0,
+    strength: float = 1 / 30,
     adam_rate: float | None = None,
     seconds: float = 600.0,
     length: int = 100,
@@ -119,19 +96,20 @@ def main(
 ) -> Result:
     """Train until the target or the time limit, and return the last score."""
     params_key, train_key, test_key = jax.random.split(jax.random.key(seed), 3)
-
-    def optimizer(phase: Phase) -> optax.GradientTransformationExtraArgs:
-        if adam_rate is None:
-            return hessian_free(strength, phase)
-        return optax.chain(optax.clip_by_global_norm(1.0), optax.adam(adam_rate))
+    if adam_rate is None:
+        optimizer, batch_size, steps_per_score = hessian_free(strength), BATCH_SIZE, 5
+    else:
+        optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(adam_rate))
+        batch_size, steps_per_score = ADAMS_BATCH_SIZE, 200
 
     def loss(params: Params, batch: Batch) -> Array:
         return squared_error(predict(params, batch), batch)
 
-    def step(phase: Phase, params: Params, state: Any, count: int) -> tuple[Params, Any]:
-        batch = problems(jax.random.fold_in(train_key, count), phase.batch_size, length)
+    def step(params: Params, state: Any, count: int) -> tuple[Params, Any]:
+        batch = problems(jax.random.fold_in(train_key, count), batch_size, length)
+        part = jax.tree.map(lambda leaf: leaf[:CURVATURE_BATCH_SIZE], batch)
         grads = None if adam_rate is None else jax.grad(loss)(params, batch)
-        updates, state = optimizer(phase).update(grads, state, params, batch=batch)
+        updates, state = optimizer.update(grads, state, params, batch=batch, curvature_batch=part)
         return optax.apply_updates(params, updates), state
 
     @jax.jit
@@ -141,22 +119,18 @@ def main(
         return jnp.mean(errors**2), jnp.mean(~(jnp.abs(errors) <= TOLERANCE))
 
     params = jax.jit(initial_params, static_argnums=1)(params_key, units)
-    state = jax.jit(optimizer(COARSE).init)(params)
-    phase, steps, spent, compiled = COARSE, 0, 0.0, {}
+    state = jax.jit(optimizer.init)(params)
+    compiled, steps, spent = jax.jit(step).lower(params, state, 0).compile(), 0, 0.0
     while True:
-        if phase not in compiled:
-            compiled[phase] = jax.jit(partial(step, phase)).lower(params, state, 0).compile()
         start = time.perf_counter()
-        for count in range(steps, steps + phase.steps_per_score):
-            params, state = compiled[phase](params, state, count)
+        for count in range(steps, steps + steps_per_score):
+            params, state = compiled(params, state, count)
         jax.block_until_ready(params)
-        steps, spent = steps + phase.steps_per_score, spent + time.perf_counter() - start
+        steps, spent = steps + steps_per_score, spent + time.perf_counter() - start
         error, failures = map(float, score(params, steps))
         print(f"{steps:6} steps {spent:6.1f} s  squared error {error:.5f}  {failures:.1%} wrong")
         if failures < TARGET or spent >= seconds:
             break
-        if adam_rate is None and error < FINE_BELOW_ERROR:
-            phase = FINE
     verdict = "Reached" if failures < TARGET else "Missed"
     print(f"{verdict} the target after {spent:.1f} s and {steps} steps: {failures:.2%} wrong")
     return Result(steps, spent, error, failures)
@@ -167,7 +141,7 @@ if __name__ == "__main__":
     method = parser.add_mutually_exclusive_group()
     method.add_argument(
         "--structural", dest="strength", type=float, nargs="?", const=1 / 30,
-        help="use structural damping, of this strength (1/30)",
+        help="the strength of the structural damping (1/30)",
     )  # fmt: skip
     method.add_argument(
         "--adam", dest="adam_rate", type=float, nargs="?", const=1e-3,

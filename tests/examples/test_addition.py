@@ -18,8 +18,8 @@ def test_a_problem_marks_two_early_numbers_and_asks_for_their_mean():
 @pytest.mark.parametrize(
     "options",
     [
-        pytest.param(dict(strength=1 / 30), id="structural"),
-        pytest.param({}, id="plain", marks=pytest.mark.slow),
+        pytest.param({}, id="structural"),
+        pytest.param(dict(strength=0.0), id="plain", marks=pytest.mark.slow),
         pytest.param(dict(adam_rate=0.03), id="adam", marks=pytest.mark.slow),
     ],
 )
