@@ -1,7 +1,8 @@
 """Exact Hessian, Gauss-Newton and Fisher products for any JAX model."""
 
 from curvature import likelihoods, preconditioners
-from curvature._check import CheckReport, Finding, check
+from curvature._check._report import CheckReport, Finding
+from curvature._check._run import check
 from curvature._core.division import ghost_batches
 from curvature._operators.covariance import score_covariance
 from curvature._operators.dataset import Dataset
