@@ -9,6 +9,7 @@ from curvature._core.problem import Reduction
 from curvature._core.split import AxisName
 from curvature._core.trees import PyTree
 from curvature._operators.matrices import fisher, gauss_newton, hessian
+from curvature._operators.operator import Operator
 from curvature.likelihoods import Likelihood
 
 
@@ -37,17 +38,7 @@ def hvp(
         >>> print(curvature.hvp(lambda x: jnp.sum(x**3), x, jnp.ones(2)))  # diag(6x)·v
         [ 6. 12.]
     """
-    return hessian(
-        fn,
-        params,
-        has_aux=has_aux,
-        batch=batch,
-        context=context,
-        damping=damping,
-        reduction=reduction,
-        microbatch_size=microbatch_size,
-        axis_name=axis_name,
-    )(v)
+    return _product(hessian, **locals())
 
 
 def gvp(
@@ -77,18 +68,7 @@ def gvp(
         >>> print(curvature.gvp(jnp.square, loss_fn, x, jnp.ones(2)))  # J = diag(2x) and H = I
         [ 4. 16.]
     """
-    return gauss_newton(
-        forward_fn,
-        loss_fn,
-        params,
-        has_aux=has_aux,
-        batch=batch,
-        context=context,
-        damping=damping,
-        reduction=reduction,
-        microbatch_size=microbatch_size,
-        axis_name=axis_name,
-    )(v)
+    return _product(gauss_newton, **locals())
 
 
 def fvp(
@@ -117,14 +97,9 @@ def fvp(
         >>> print(curvature.fvp(logits_fn, coin, jnp.zeros(2), jnp.ones(2), batch=x))  # ¼xᵀx·v / 2
         [0.5 2. ]
     """
-    return fisher(
-        forward_fn,
-        likelihood,
-        params,
-        batch=batch,
-        context=context,
-        damping=damping,
-        reduction=reduction,
-        microbatch_size=microbatch_size,
-        axis_name=axis_name,
-    )(v)
+    return _product(fisher, **locals())
+
+
+def _product(build: Callable[..., Operator], v: PyTree, **arguments: Any) -> PyTree:
+    """A product takes `v`, and otherwise just the arguments of its operator."""
+    return build(**arguments)(v)
