@@ -8,7 +8,7 @@ replayed with every floating-point type widened.
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +17,7 @@ import numpy as np
 
 from curvature import _compat as core
 from curvature._check._report import first_line
+from curvature._core.tracing import equations
 from curvature._core.trees import PyTree
 
 SINGLE = float(np.finfo(np.float32).eps)
@@ -62,7 +63,7 @@ class Program:
     def __init__(self, fn: Callable[..., PyTree], *like: PyTree, widen: bool = True) -> None:
         traced, results = jax.make_jaxpr(fn, return_shape=True)(*like)
         self._structure: Any = jax.tree.structure(results)
-        body = list(_equations(traced.jaxpr))
+        body = list(equations(traced))
         names = {equation.primitive.name for equation in body}
         constants = max(
             (_rounding(var.aval) for equation in body for var in equation.outvars), default=DOUBLE
@@ -95,7 +96,7 @@ class Program:
         def run(consts: list[Any], args: list[Any]) -> list[Any]:
             if self._is_wide:
                 return _replay(traced.jaxpr, consts, *args)
-            return jax.core.eval_jaxpr(traced.jaxpr, consts, *args)
+            return core.eval_jaxpr(traced.jaxpr, consts, *args)
 
         with self._types_enabled():
             self._consts = list(traced.consts)
@@ -113,7 +114,7 @@ def to_host(array: Any) -> np.ndarray:
 
 
 def draws_random_numbers(traced: Any) -> bool:
-    names = (equation.primitive.name for equation in _equations(traced.jaxpr))
+    names = (equation.primitive.name for equation in equations(traced))
     return any(name.startswith(("random_", "rng_", "threefry")) for name in names)
 
 
@@ -122,20 +123,12 @@ def custom_rules(traced: Any) -> tuple[list[str], list[str]]:
     JAX's by name. A user can give a rule to one of JAX's too, which the trace does not show."""
     places = [
         equation.params["call_jaxpr"].jaxpr.debug_info.func_src_info
-        for equation in _equations(traced.jaxpr)
+        for equation in equations(traced)
         if equation.primitive.name in ("custom_jvp_call", "custom_vjp_call")
     ]
     home = os.path.dirname(jax.__file__) + os.sep
     users = {place for place in places if home not in place}
     return sorted(users), sorted({place.split()[0] for place in places if home in place})
-
-
-def _equations(jaxpr: Any) -> Iterator[Any]:
-    for equation in jaxpr.eqns:
-        yield equation
-        for inner in jax.tree.leaves(list(equation.params.values())):
-            if isinstance(inner, core.ClosedJaxpr | core.Jaxpr):
-                yield from _equations(_opened(inner)[0])
 
 
 def _opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
@@ -219,9 +212,9 @@ def _rounding(aval: Any) -> float:
     return float(jnp.finfo(aval.dtype).eps) if is_inexact else DOUBLE
 
 
-def _bitcast_rounding(equations: Sequence[Any]) -> float:
+def _bitcast_rounding(body: Sequence[Any]) -> float:
     """A number that is taken to bits and back, as in `frexp`, keeps the rounding of its type."""
-    casts = [each for each in equations if each.primitive.name == "bitcast_convert_type"]
+    casts = [each for each in body if each.primitive.name == "bitcast_convert_type"]
     to_bits = max((_rounding(cast.invars[0].aval) for cast in casts), default=DOUBLE)
     from_bits = max((_rounding(cast.outvars[0].aval) for cast in casts), default=DOUBLE)
     return min(to_bits, from_bits)

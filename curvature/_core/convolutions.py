@@ -15,6 +15,7 @@ import jax
 from jax import lax
 
 from curvature import _compat
+from curvature._core.closures import replayed
 from curvature._core.convolution_forms import Convolution, convolve, faster_form
 from curvature._core.trees import PyTree
 
@@ -33,8 +34,7 @@ def with_fast_convolutions(compute: Callable[[], PyTree]) -> PyTree:
         # The rewrite only saves time, so a change in how JAX stores programs must not be fatal.
         warnings.warn(f"Convolutions may run slowly on the CPU: {error}", stacklevel=2)
         jaxpr = closed.jaxpr
-    leaves = jax.core.eval_jaxpr(jaxpr, closed.consts)
-    return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
+    return replayed(jaxpr, jax.tree.structure(shapes), closed.consts)
 
 
 def _rewritten(value: Any) -> Any:

@@ -30,6 +30,7 @@ from curvature._core.flows import (
     mixed,
     shape_of,
 )
+from curvature._core.tracing import equations
 from curvature._core.trees import PyTree
 from curvature._core.validation import is_array
 
@@ -145,7 +146,8 @@ class _Walk(NamedTuple):
             return self.scan(eqn, twin, flows, is_solver)
         if name.startswith(("scatter", "reduce")):
             return None
-        is_solver |= name.startswith("custom_vjp") and _has_loop(eqn)
+        if name.startswith("custom_vjp"):
+            is_solver |= any(each.primitive.name == "while" for each in equations(inner[0]))
         return self.program(inner[0], others[0], flows, is_solver)
 
     def loop(
@@ -239,11 +241,6 @@ def _opened(program: Any) -> Any:
 def _programs(eqn: Any) -> list[Any]:
     values = (x for v in eqn.params.values() for x in (v if isinstance(v, tuple) else (v,)))
     return [value for value in values if hasattr(value, "eqns")]
-
-
-def _has_loop(eqn: Any) -> bool:
-    inner = (each for program in _programs(eqn) for each in program.eqns)
-    return eqn.primitive.name == "while" or any(map(_has_loop, inner))
 
 
 def _named_axes(eqn: Any) -> set[Hashable]:

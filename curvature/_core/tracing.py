@@ -41,27 +41,26 @@ def depends_on(fn: Callable[[PyTree], Array], tree: PyTree) -> bool | None:
     return is_reached
 
 
+def equations(program: Any) -> Iterator[Any]:
+    """Yield the equations of a jaxpr, and those of all the programs that they hold."""
+    for equation in getattr(program, "eqns", ()):
+        yield equation
+        for inner in jax.tree.leaves(equation.params):
+            yield from equations(inner)
+
+
 def entries_computed(fn: Callable[[PyTree], PyTree], tree: PyTree) -> int:
     """Add up the sizes of all that `fn(tree)` computes, which bounds what it holds at one time."""
-
-    def count(program: Any) -> int:
-        total = 0
-        for equation in getattr(program, "eqns", ()):
-            total += sum(getattr(result.aval, "size", 0) for result in equation.outvars)
-            total += sum(map(count, jax.tree.leaves(equation.params)))
-        return total
-
-    return count(jax.make_jaxpr(fn)(tree))
+    results = (x for equation in equations(jax.make_jaxpr(fn)(tree)) for x in equation.outvars)
+    return sum(getattr(result.aval, "size", 0) for result in results)
 
 
 def scalars_in(fn: Callable[[PyTree], PyTree], tree: PyTree) -> list[float]:
     """Return the fixed numbers by which `fn(tree)` multiplies or divides a scalar."""
-
-    def found_in(program: Any) -> Iterator[float]:
-        for equation in getattr(program, "eqns", ()):
-            if equation.primitive.name in ("mul", "div") and not equation.outvars[0].aval.shape:
-                yield from (float(abs(x.val)) for x in equation.invars if hasattr(x, "val"))
-            for inner in jax.tree.leaves(equation.params):
-                yield from found_in(inner)
-
-    return list(found_in(jax.make_jaxpr(lambda: fn(tree))()))
+    return [
+        float(abs(x.val))
+        for equation in equations(jax.make_jaxpr(lambda: fn(tree))())
+        if equation.primitive.name in ("mul", "div") and not equation.outvars[0].aval.shape
+        for x in equation.invars
+        if hasattr(x, "val")
+    ]

@@ -14,6 +14,7 @@ from jax import Array, lax
 from curvature import _compat
 from curvature._core import trees
 from curvature._core.linearize import linearize
+from curvature._core.tracing import equations
 from curvature._linear.sparse import terms
 from curvature._linear.sparse.blocks import BlockJacobian, Blocks, Layout, held_once
 from curvature._linear.sparse.programs import Deferred, ancestors, evaluate, walk
@@ -84,7 +85,7 @@ def find_structure(fn: Callable[..., Array], point: Any, *arrays: Any) -> Struct
         return linearize(lambda x: (fn(x, *arrays), None), point).push(vector)
 
     program = jax.make_jaxpr(by_forward_mode)(point, point, *arrays)
-    if _has_custom_vjp(program):
+    if any(equation.primitive.name == "custom_lin" for equation in equations(program)):
         program = jax.make_jaxpr(by_reverse_mode)(point, point, *arrays)
     columns = Deferred(lambda: jnp.arange(1, point.size + 1, dtype=jnp.int32))
     # Or XLA would index a constant while it compiles, which it does very slowly.
@@ -96,14 +97,6 @@ def find_structure(fn: Callable[..., Array], point: Any, *arrays: Any) -> Struct
     if sum(math.inf if p.terms is None else len(p.terms) for p in pieces) > terms.MAX_TERMS:
         return None
     return Structure(program, inputs, list(map(_as_group, pieces)), point.size)
-
-
-def _has_custom_vjp(program: Any) -> bool:
-    return any(
-        equation.primitive.name == "custom_lin"
-        or any(map(_has_custom_vjp, jax.tree.leaves(equation.params)))
-        for equation in getattr(program, "eqns", ())
-    )
 
 
 def _as_group(piece: Tangent) -> tuple[Layout, list[Term]]:
