@@ -32,10 +32,11 @@ def check_convexity(subject: Subject, points: Points, notes: Notes) -> None:
         if lowest < -floor:
             leaves = subject.outputs.where(np.abs(direction) > np.abs(direction).max() / 10)
             place = "these parameters" if outputs is near.outputs else "nearby parameters"
+            weight = subject.objective(points.near).weight or 1.0
             notes.found(
                 "nonconvex_loss",
                 f"The loss is not convex in {listing(leaves)}: at {place} its Hessian with respect "
-                f"to the outputs has an eigenvalue of {lowest / _weight(subject, points):.2g} or "
+                f"to the outputs has an eigenvalue of {lowest / weight:.2g} or "
                 "less. The Gauss-Newton matrix can then be indefinite. Move the part that is not "
                 "convex, such as a sigmoid before a squared error, from loss_fn into forward_fn. "
                 "For a likelihood with a learned variance, use the Fisher matrix.",
@@ -45,10 +46,6 @@ def check_convexity(subject: Subject, points: Points, notes: Notes) -> None:
         if np.isnan(lowest) and outputs is near.outputs:
             notes.undecided("nonconvex_loss", "The second derivative of the loss is not finite.")
             return
-
-
-def _weight(subject: Subject, points: Points) -> float:
-    return subject.objective(points.near).weight or 1.0
 
 
 def _lowest_curvature(

@@ -189,7 +189,7 @@ def _judge(
         if not unsettled:
             return None
         changes += is_stuck
-    return _Verdict(unsettled[0] + 1 if unsettled else 1)
+    return _Verdict(unsettled[0] + 1)
 
 
 def _verdicts(

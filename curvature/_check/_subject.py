@@ -15,7 +15,7 @@ from curvature._check._arrays import Arrays, Layout, join, leaf_names, rms, take
 from curvature._check._program import Program, custom_rules, draws_random_numbers, to_host
 from curvature._check._report import first_line
 from curvature._core.expansion import gradient_of_total
-from curvature._core.linearize import LinearMap, WithAux, linearize, linearize_gradient
+from curvature._core.linearize import linearize, linearize_gradient
 from curvature._core.problem import Problem, Reduction, anchored
 from curvature._core.split import Part, has_examples
 from curvature._core.trees import PyTree
@@ -118,9 +118,9 @@ class Subject:
         """Return the outputs, the loss and its gradient in the user's own precision."""
 
         def evaluate(params: list[Any], data: list[Any]) -> PyTree:
-            outputs, pull, extras = _any_pullback(lambda p: self._forward(p, data), params)
-            slope, pair = gradient_of_total(lambda y: self._loss(y, extras, data), outputs)
-            return outputs, pair, slope, pull(slope)
+            model = linearize(lambda p: self._forward(p, data), params)
+            slope, pair = gradient_of_total(lambda y: self._loss(y, model.aux, data), model.value)
+            return model.value, pair, slope, model.pull_alone(slope)
 
         program = Program(evaluate, self._param_types, self._data_types, widen=False)
         outputs, pair, slope, gradient = program(self.parameters.split(self.params), self.data)
@@ -134,7 +134,7 @@ class Subject:
                 return self._forward(point, data)[0], None
 
             def gradient(point: list[Any]) -> tuple[list[Any], None]:
-                return _any_pullback(forward, point)[1](cotangent), None
+                return linearize(forward, point).pull_alone(cotangent), None
 
             tangent = linearize(forward, params).push(direction) if depth >= 1 else None
             slope, pull, _ = linearize_gradient(gradient, params) if depth == 2 else (None,) * 3
@@ -262,12 +262,6 @@ def _stage(
             raise
         return _stage(name, traced, probe, depth - 1, types)._replace(obstacle=first_line(error))
     return Stage(name, program, None, *custom_rules(traced), draws_random_numbers(traced))
-
-
-def _any_pullback(fn: WithAux, point: PyTree) -> tuple[PyTree, LinearMap, Any]:
-    """Return the value, u ↦ Jᵀu and aux, also of a model that has forward mode alone."""
-    linear = linearize(fn, point)
-    return linear.value, linear.pull_alone, linear.aux
 
 
 def _types(tree: PyTree) -> PyTree:

@@ -47,6 +47,7 @@ def gradient_of_total(
 
 
 OfPart = Callable[[ExpandedPart], Outputs]
+"""A vector like the outputs, given part by part. Like a part's loss, it is not yet averaged."""
 
 
 class _Loss(NamedTuple):

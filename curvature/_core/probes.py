@@ -60,12 +60,7 @@ def row_keys(key: Array, part: Part, rows: int) -> Array:
 
 
 def random_signs(
-    key: Array,
-    outputs: Outputs,
-    part: Part,
-    *,
-    axes: ExampleAxes | None = None,
-    per_example: bool = False,
+    key: Array, outputs: Outputs, part: Part, *, axes: ExampleAxes, per_example: bool = False
 ) -> Outputs:
     """Return ±1 shaped like the outputs: independent, or equal within each example."""
 
@@ -78,7 +73,7 @@ def random_signs(
         # Starting from the leaf keeps its varying axes.
         return jnp.ones_like(leaf) * signs
 
-    return list(map(signs_like, range(len(outputs)), outputs, axes or [0] * len(outputs)))
+    return list(map(signs_like, range(len(outputs)), outputs, axes))
 
 
 def gaussian_like(key: Array, tree: PyTree) -> PyTree:

@@ -105,14 +105,6 @@ def check_keeps_order(batch: PyTree, line: str) -> None:
             )
 
 
-class BatchTerms(NamedTuple):
-    """What one batch adds to a product: its operator, and its loss total / weight."""
-
-    operator: Operator
-    total: Array
-    weight: Array
-
-
 class _Sums(NamedTuple):
     value: PyTree
     total: Array
@@ -132,7 +124,7 @@ class DatasetOperator(Operator):
     def __init__(
         self,
         dataset: Dataset,
-        terms_of: Callable[[AnchoredLoss, PyTree], BatchTerms],
+        operator_of: Callable[[AnchoredLoss, PyTree], Operator],
         loss: AnchoredLoss,
         params: PyTree,
         reduction: Reduction,
@@ -151,7 +143,8 @@ class DatasetOperator(Operator):
                 results.append(loss(outputs, anchor, placed))
                 return results[-1]
 
-            operator, total, weight = terms_of(placed_loss, batch)
+            operator = operator_of(placed_loss, batch)
+            total, weight = operator._total, operator._weight
             value = trees.scale(weight, fn(operator, argument, start))
             # A batch that is all padding has the matrix 0 / 0.
             value = trees.select(weight == 0, trees.zeros_like(value), value)
@@ -187,7 +180,7 @@ class DatasetOperator(Operator):
             return trees.scale(1 / sums.weight, sums.value)
 
         self._dataset, self._one_pass = dataset, one_pass
-        self._operator_of = lambda batch: terms_of(loss, batch).operator
+        self._operator_of = functools.partial(operator_of, loss)
         super().__init__(self._new_product(), like=checked_params(params))
         _refuse_tracers(self.like)
 

@@ -27,11 +27,6 @@ def is_flat(vector: PyTree, like: PyTree) -> bool:
     return is_vector and not (is_array(like) and like.shape == vector.shape)
 
 
-def to_flat_real(tree: PyTree) -> Array:
-    """Return one real vector, in which a complex entry takes two places."""
-    return trees.flatten(trees.to_real(tree))
-
-
 def from_flat_real(vector: Array, like: PyTree) -> PyTree:
     return trees.from_real(trees.unflatten(vector, jax.eval_shape(trees.to_real, like)), like)
 
@@ -54,6 +49,7 @@ class LinearOperator:
     __array_ufunc__ = None
     _is_streamed = False
     """Whether a product reads a `Dataset` in Python, and therefore cannot be traced."""
+    _like_name = "operator.like"
 
     def __init__(
         self, matvec: LinearMap, transposed_matvec: LinearMap, *, like: PyTree, result_like: PyTree
@@ -184,10 +180,6 @@ class LinearOperator:
         dtype = trees.scalar_dtype(self.like)
         return scipy.sparse.linalg.LinearOperator(self.shape, matvec, transposed, dtype=dtype)
 
-    @property
-    def _like_name(self) -> str:
-        return "operator.like"
-
     def _apply(self, vector: PyTree) -> PyTree:
         """Multiply a checked, widened pytree."""
         return checked_like("matvec(v)", self._matvec(vector), self.result_like, "result_like")
@@ -197,7 +189,7 @@ class LinearOperator:
 
     def _apply_flat(self, vector: Array) -> Array:
         """Multiply a real vector ordered as in `to_dense`."""
-        return to_flat_real(self._apply(from_flat_real(vector, self.like)))
+        return trees.flatten(trees.to_real(self._apply(from_flat_real(vector, self.like))))
 
     def _flat_example(self) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(self.shape[1:], trees.scalar_dtype(self.like))

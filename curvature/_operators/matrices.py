@@ -18,7 +18,7 @@ from curvature._core.probes import example_axes
 from curvature._core.problem import AnchoredLoss, Problem, Reduction, anchored, without_aux
 from curvature._core.split import AxisName, Part
 from curvature._core.trees import PyTree
-from curvature._operators.dataset import BatchTerms, Dataset, DatasetOperator
+from curvature._operators.dataset import Dataset, DatasetOperator
 from curvature._operators.fisher_losses import (
     empirical_fisher_loss,
     exact_fisher_loss,
@@ -168,7 +168,7 @@ def _build(
     """Return the damped operator of a loss on one batch, or on a `Dataset`."""
     is_dataset = isinstance(batch, Dataset)
 
-    def on_batch(loss: AnchoredLoss, batch: PyTree) -> BatchTerms:
+    def on_batch(loss: AnchoredLoss, batch: PyTree) -> Operator:
         options: dict[str, Any] = {"batch": batch, "context": context, "reduction": reduction}
         split: dict[str, Any] = {"microbatch_size": microbatch_size, "axis_name": axis_name}
         if rows_are_examples and is_dataset:
@@ -176,11 +176,10 @@ def _build(
         problem = Problem(forward_fn, loss, params, **options, **split, is_streamed=is_dataset)
         if rows_are_examples and problem.split.is_divided:
             _check_rows_are_examples(problem)
-        operator = kind(problem)
-        return BatchTerms(operator, operator._total, operator._weight)
+        return kind(problem)
 
     if not is_dataset:
-        return on_batch(loss, batch).operator.damped(damping)
+        return on_batch(loss, batch).damped(damping)
     if axis_name is not None:
         raise ValueError("A Dataset takes no axis_name. Let it yield sharded batches instead.")
     return DatasetOperator(batch, on_batch, loss, params, reduction).damped(damping)
@@ -373,12 +372,10 @@ def empirical_fisher(
         >>> print(E.to_dense())
         [[5.]]
     """
-    loss_fn = without_aux(loss_fn) if has_aux else loss_fn
+    loss = anchored(without_aux(loss_fn) if has_aux else loss_fn, context)
     if not isinstance(batch, Dataset):
-        given: dict[str, Any] = {"batch": batch, "context": context, "reduction": reduction}
-        reduction = Problem(
-            forward_fn, anchored(loss_fn, context), params, **given
-        ).seen_reduction()
-    loss = empirical_fisher_loss(anchored(loss_fn, context), reduction)
+        whole = Problem(forward_fn, loss, params, batch=batch, context=context, reduction=reduction)
+        reduction = whole.seen_reduction()
+    loss = empirical_fisher_loss(loss, reduction)
     options = batch, context, damping, reduction, microbatch_size, axis_name
     return _build(GaussNewtonOperator, forward_fn, loss, params, *options, rows_are_examples=True)

@@ -45,6 +45,10 @@ class Operator(LinearOperator):
 
     _has_model = False
     """Whether `_expansion` has an answer."""
+    _like_name = "params"
+    _total: Array
+    _weight: Array
+    """The operator of a loss on one batch has these two. That loss is total / weight."""
 
     def __init__(self, matvec: LinearMap, *, like: PyTree) -> None:
         super().__init__(matvec, matvec, like=like, result_like=like)
@@ -96,10 +100,6 @@ class Operator(LinearOperator):
         Gauss-Newton part.
         """
         return trees.from_real(self._expansion().sample(key), self.like)
-
-    @property
-    def _like_name(self) -> str:
-        return "params"
 
     def _apply(self, vector: PyTree) -> PyTree:
         product = self._unshifted_product(vector)
@@ -177,7 +177,7 @@ class _Combination(Operator):
 
         self._terms = terms
         super().__init__(matvec, like=terms[0][1].like)
-        self.shift = _sum([_scaled_shift(factor, term) for factor, term in terms])
+        self.shift = _sum([jax.tree.map(lambda x, c=c: c * x, term.shift) for c, term in terms])
         self._built_from(*(term for _, term in terms))
 
     def sample(self, key: Array) -> PyTree:
@@ -242,10 +242,6 @@ def loops_for(operator: Operator | LinearMap) -> contextlib.AbstractContextManag
     """Return the context for a solver: over a `Dataset`, JAX's loops run in Python."""
     is_streamed = isinstance(operator, Operator) and operator._is_streamed
     return jax.disable_jit() if is_streamed else contextlib.nullcontext()
-
-
-def _scaled_shift(factor: ArrayLike, operator: Operator) -> PyTree:
-    return jax.tree.map(lambda shift: factor * shift, operator.shift)
 
 
 def _sum(terms: list[PyTree]) -> PyTree:

@@ -268,11 +268,6 @@ class _Tridiagonal(NamedTuple):
     beside: Array
 
 
-def _keeps_orthogonal(matrix: Operator, steps: int) -> bool:
-    # matfree traces the product to reorthogonalize, which a Dataset does not allow.
-    return not matrix._is_streamed and steps * matrix.shape[0] <= _MAX_ORTHOGONAL_ENTRIES
-
-
 def _tridiagonalizer(
     matrix: Operator, num_samples: int, num_steps: int
 ) -> Callable[[FlatProduct, Array], _Tridiagonal]:
@@ -280,7 +275,8 @@ def _tridiagonalizer(
     steps = min(checked_count("num_steps", num_steps, minimum=2), matrix.shape[0])
 
     def lanczos(product: FlatProduct, start: Array) -> _Tridiagonal:
-        if not _keeps_orthogonal(matrix, steps):
+        # matfree traces the product to reorthogonalize, which a Dataset does not allow.
+        if matrix._is_streamed or steps * matrix.shape[0] > _MAX_ORTHOGONAL_ENTRIES:
             short = decomp.tridiag_sym(steps, materialize=False, reortho="none", custom_vjp=False)
             return _Tridiagonal(*short(product, start).J_small)
         # tridiag_sym would average this with its transpose, and make a breakdown read as NaN.

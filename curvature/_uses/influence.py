@@ -98,7 +98,8 @@ def influence(
     rule = Residual(rtol=rtol, max_iterations=max_iterations)
     check_keeps_order(batch, "a column")
     check_keeps_order(queries, "a row")
-    count = _count_queries(queries)
+    batches = queries._read() if isinstance(queries, Dataset) else [queries]
+    count = sum(_count_examples(each, "queries") for each in batches)
     loss_fn = without_aux(loss_fn) if has_aux else loss_fn
     by_example = functools.partial(_totals_and_weights, loss_fn, context)
     options: dict[str, Any] = {"context": context, "microbatch_size": microbatch_size}
@@ -195,11 +196,6 @@ def _solve(
 
     result = conjugate_gradient(matrix, b, preconditioner=precondition, stopping_rule=rule)
     return Solve(result.solution, result.iterations, result.status), None
-
-
-def _count_queries(queries: PyTree) -> int:
-    batches = queries._read() if isinstance(queries, Dataset) else [queries]
-    return sum(_count_examples(each, "queries") for each in batches)
 
 
 def _totals_and_weights(

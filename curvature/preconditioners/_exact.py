@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from curvature._core import trees
-from curvature._core.expansion import ExpandedPart, Expansion
+from curvature._core.expansion import ExpandedPart, Expansion, OfPart
 from curvature._core.linearize import LinearMap
 from curvature._core.split import Part
 from curvature._core.trees import PyTree
@@ -24,7 +24,7 @@ from curvature.preconditioners._factoring import (
     symmetric_product,
     with_unit_diagonal,
 )
-from curvature.preconditioners._from_outputs import OutputInverse, Outputwise
+from curvature.preconditioners._from_outputs import OutputInverse
 from curvature.preconditioners._jacobian import jacobian_of, weigh
 from curvature.preconditioners._protocol import Inverse, Stateless, on_vectors_of
 from curvature.preconditioners._whitening import OfRows, Rows, factor_rows, gram
@@ -188,7 +188,7 @@ class OutputSpace(Stateless):
         if len(terms) > 1:
             return _inverse(operator, solve)
 
-        def solve_from_outputs(cotangents: Outputwise) -> PyTree:
+        def solve_from_outputs(cotangents: OfPart) -> PyTree:
             # M⁻¹Jᵀ = Jᵀ(HJJᵀ + λ)⁻¹, which subtracts nothing and reads J once.
             flat = problem.split.concatenate(
                 lambda part: trees.flatten(cotangents(expansion.expand(part)))

@@ -5,21 +5,18 @@ from collections.abc import Callable
 from functools import partial
 
 from curvature._core import trees
-from curvature._core.expansion import ExpandedPart
+from curvature._core.expansion import ExpandedPart, OfPart
 from curvature._core.problem import Outputs
 from curvature._core.trees import PyTree
 from curvature._operators.operator import Operator
 from curvature.preconditioners._protocol import Inverse
-
-# A vector like the outputs, given part by part. Like a part's loss, it is not yet averaged.
-Outputwise = Callable[[ExpandedPart], Outputs]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OutputInverse(Inverse):
     # u ↦ M⁻¹Jᵀu. Woodbury's identity on the vector Jᵀu would lose as many digits as ‖G‖/λ has. CG
     # can win them back, but a single solve cannot.
-    solve_pulled: Callable[[Outputwise], PyTree]
+    solve_pulled: Callable[[OfPart], PyTree]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -27,7 +24,7 @@ class SketchedInverse(Inverse):
     solve_gradient: Callable[[PyTree], PyTree]
     # With a shift so large that the sketch is a fair picture of the matrix.
     solve_cautiously: Callable[[PyTree], PyTree]
-    solve_miss: Callable[[Outputwise, PyTree], PyTree]
+    solve_miss: Callable[[OfPart, PyTree], PyTree]
 
 
 def can_bend(inverse: Inverse | None) -> bool:
@@ -51,7 +48,7 @@ def further_directions(inverse: Inverse | None, gradient: PyTree) -> list[PyTree
 
 
 def bend_increment(
-    inverse: Inverse, operator: Operator, change: Outputwise, step: PyTree, bend: PyTree
+    inverse: Inverse, operator: Operator, change: OfPart, step: PyTree, bend: PyTree
 ) -> PyTree:
     """Return −M⁻¹(JᵀH(change − J·step) + λ·bend), given how step + bend changed the outputs.
 

@@ -98,29 +98,6 @@ def _checked(jacobian: Array, axis: int, passed: LinearMap, domain: PyTree, spli
     return lax.while_loop(lambda carry: carry[2], visit, first)[1]
 
 
-def with_fallback(
-    by_example: Callable[[], Array], is_wrong: Callable[[Array], Array], slowly: Callable[[], Array]
-) -> Array:
-    """Return rows that were found from a few examples at a time, unless the model forbids that."""
-    try:
-        rows = by_example()
-    except Exception:
-        # The model is the user's, and may refuse a batch of one in any way.
-        return slowly()
-    # Batch norm and dropout give one example other derivatives alone than in its batch.
-    # A flat array has one layout, so the slow branch cannot make the usual one transpose.
-    return lax.cond(is_wrong(rows), lambda: slowly().ravel(), rows.ravel).reshape(rows.shape)
-
-
-def probe_of(params: PyTree) -> Array:
-    return signs(trees.size(params)).astype(trees.scalar_dtype(params))
-
-
-def misses(matrix: Array, probe: Array, expected: Array, params: PyTree) -> Array:
-    tolerance = trees.epsilon(params) ** 0.5 * trees.norm(expected)
-    return ~(trees.norm(trees.contract(matrix, probe) - expected) <= tolerance)
-
-
 def has_rows_by_example(expansion: Expansion) -> bool:
     """Return whether the shapes suggest that each output has a row for each example of a group."""
     split = expansion.split

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from curvature._core import sharding, trees
-from curvature._core.expansion import ExpandedPart, Expansion
+from curvature._core.expansion import ExpandedPart, Expansion, OfPart
 from curvature._core.linearize import LinearMap
 from curvature._core.probes import random_signs
 from curvature._core.problem import Outputs
@@ -23,10 +23,11 @@ from curvature.preconditioners import _jacobian as jacobians
 from curvature.preconditioners._exact import BENDING_VECTORS, above_rounding, uniform_shift
 from curvature.preconditioners._factoring import (
     cholesky_with_least_jitter,
+    signs,
     symmetric_product,
     with_unit_diagonal,
 )
-from curvature.preconditioners._from_outputs import Outputwise, SketchedInverse
+from curvature.preconditioners._from_outputs import SketchedInverse
 from curvature.preconditioners._protocol import Inverse, Stateless, on_vectors_of
 
 # The rows limit the accuracy, so more parameters must not leave fewer than this.
@@ -141,7 +142,7 @@ class _Sketched:
         self._buckets, self._shape = _number(self._outputs, self._members)
         self._weights, self._dual_weights = self._weigh()
         self._matrix: Array | None = None
-        self._probe = jacobians.probe_of(expansion.problem.params)
+        self._probe = signs(len(scales)).astype(trees.scalar_dtype(expansion.problem.params))
         self._probed = self.push(self._probe).reshape(self._shape)
         if blocks == 1:
             self._matrix = self._block(0)
@@ -173,11 +174,11 @@ class _Sketched:
         pivots = (jnp.diag(factor) / scales) ** 2
         return lambda y: scales * linalg.cho_solve((factor, True), scales * y), pivots
 
-    def stand_in(self, cotangents: Outputwise) -> Array:
+    def stand_in(self, cotangents: OfPart) -> Array:
         """Return SH^-½u, whose `pull` stands for the mean of Jᵀu."""
         return self._sum(self._dual_weights * self._join(cotangents))
 
-    def miss(self, change: Outputwise, step: PyTree) -> Array:
+    def miss(self, change: OfPart, step: PyTree) -> Array:
         """Return SH^½(change − J·step). Reading B is faster than a tangent pass."""
         linear = self.push(trees.flatten(step) / self._scales)
         return self._sum(self._weights * self._join(change)) - linear
@@ -186,7 +187,7 @@ class _Sketched:
         """Return each output's entry of SH^½ and of SH^-½, where the rows of S have unit length."""
         expansion = self._expansion
 
-        def signs(piece: ExpandedPart) -> Outputs:
+        def signs_of(piece: ExpandedPart) -> Outputs:
             key = jax.random.key(0, impl="threefry2x32")
             return random_signs(key, piece.outputs, piece.part, axes=expansion.example_axes)
 
@@ -195,7 +196,7 @@ class _Sketched:
 
         def diagonal(piece: ExpandedPart) -> Outputs:
             # A softmax gives equal signs a response of mere rounding, so their sizes differ too.
-            probe = [x * _ramp(x) for x in signs(piece)]
+            probe = [x * _ramp(x) for x in signs_of(piece)]
             return list(map(jnp.divide, piece.loss_hessian(probe), probe))
 
         roots = jnp.sqrt(jnp.abs(self._join(diagonal)))
@@ -203,7 +204,7 @@ class _Sketched:
         residuals = reciprocals * self._join(lambda piece: piece.loss_gradient)
         residuals /= trees.magnitude(residuals)
         # A Fisher matrix has no residuals.
-        entries = jnp.where(of_bucket(residuals) == 0, self._join(signs), residuals)
+        entries = jnp.where(of_bucket(residuals) == 0, self._join(signs_of), residuals)
         entries *= lax.rsqrt(of_bucket(entries)) * lax.rsqrt(expansion.weight).astype(roots.dtype)
         return entries * roots, entries * reciprocals
 
@@ -226,20 +227,25 @@ class _Sketched:
     def _block(self, index: Array | int) -> Array:
         split, params = self._expansion.split, self._expansion.problem.params
 
-        def by_bucket() -> Array:
-            rows = [self._rows_by_bucket(leaf, index) for leaf in range(len(self._outputs))]
-            return split.sum_over_devices(jnp.concatenate(rows)) * self._scales[None, :]
-
         def by_linearization() -> Array:
             units = jnp.eye(math.prod(self._shape), dtype=self._scales.dtype)
             return lax.map(self.pull, units.reshape(*self._shape, -1)[index])
 
-        def is_wrong(block: Array) -> Array:
-            return jacobians.misses(block, self._probe, self._probed[index], params)
-
         if not jacobians.has_rows_by_example(self._expansion):
             return by_linearization()
-        return jacobians.with_fallback(by_bucket, is_wrong, by_linearization)
+        try:
+            rows = [self._rows_by_bucket(leaf, index) for leaf in range(len(self._outputs))]
+            block = split.sum_over_devices(jnp.concatenate(rows)) * self._scales[None, :]
+        except Exception:
+            # The model is the user's, and may refuse a batch of one in any way.
+            return by_linearization()
+        # Batch norm and dropout give one example other derivatives alone than in its batch.
+        expected = self._probed[index]
+        tolerance = trees.epsilon(params) ** 0.5 * trees.norm(expected)
+        is_wrong = ~(trees.norm(trees.contract(block, self._probe) - expected) <= tolerance)
+        # A flat array has one layout, so the slow branch cannot make the usual one transpose.
+        flat = lax.cond(is_wrong, lambda: by_linearization().ravel(), block.ravel)
+        return flat.reshape(block.shape)
 
     def _rows_by_bucket(self, leaf: int, block: Array | int) -> Array:
         """Return this device's share of one output's rows, from the examples of each bucket."""
@@ -262,7 +268,7 @@ class _Sketched:
         most = (split.microbatch_size or members.size) // members.shape[1]
         return jacobians.in_rounds(row, members, trees.size(problem.params), most)
 
-    def _join(self, fn: Outputwise) -> Array:
+    def _join(self, fn: OfPart) -> Array:
         return trees.flatten(trees.to_real(self._space.join(fn))).astype(self._scales.dtype)
 
     def _sum(self, entries: Array) -> Array:
