@@ -5,7 +5,6 @@ import functools
 from collections.abc import Callable
 from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -91,10 +90,6 @@ def after_change(fn: Callable[..., Any], change: Callable[[PyTree], PyTree]) -> 
 
     # Errors about a missing batch are worked out from the signature.
     return functools.update_wrapper(converted, fn, assigned=(), updated=())
-
-
-def masked(is_kept: PyTree, vector: PyTree) -> PyTree:
-    return jax.tree.map(lambda keep, x: jnp.where(keep, x, 0), is_kept, vector)
 
 
 def length(vector: PyTree) -> Array:

@@ -90,7 +90,7 @@ def least_squares(
     )
     if loss is not None and not isinstance(loss, Loss):
         raise TypeError(f"loss is {loss!r}. Pass an instance, such as optimizers.Huber(scale=1.0).")
-    watch = Watch(validation.checked_count("max_steps", max_steps), callback, progress)
+    watch = Watch.of(max_steps, callback, progress)
     leaves, structure = jax.tree.flatten(as_data(batch))
     is_numeric = [
         validation.is_array(x) and getattr(x.dtype, "kind", "V") not in "OSUM" for x in leaves

@@ -2,17 +2,20 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from curvature.extend import PyTree, trees, varying_as
+from curvature import Status
+from curvature.extend import PyTree, trees, validation, varying_as
+from optimizers._problems.bounds import Box
 
+RUNNING = -1
 _MAX_HISTORY = 100_000
-Carry = TypeVar("Carry")
+Carry = TypeVar("Carry", bound=Any)
 Callback = Callable[[int, PyTree, float], Any]
 
 
@@ -24,40 +27,44 @@ def loop(
     return lax.while_loop(goes_on, lambda carry: varying_as(body(carry), like), start)
 
 
+class Minimum(NamedTuple):
+    point: PyTree
+    status: Array
+    steps: Array
+    history: Array
+
+
 @dataclasses.dataclass(frozen=True)
 class Watch:
     """The budget of a fit, and who is told of its steps."""
 
     max_steps: int
-    callback: Callback | None
     progress: bool
+    callback: Callback | None = dataclasses.field(compare=False)
+    # Two callbacks that compare equal may still record into different lists.
+    callback_id: int
 
-    def __hash__(self) -> int:
-        return hash((self.max_steps, self.progress))
-
-    def __eq__(self, other: Any) -> bool:
-        # Two callbacks that compare equal may still record into different lists.
-        is_alike = isinstance(other, Watch) and (self.max_steps, self.progress) == (
-            other.max_steps,
-            other.progress,
-        )
-        return is_alike and self.callback is other.callback
+    @classmethod
+    def of(cls, max_steps: int, callback: Callback | None, progress: bool) -> "Watch":
+        max_steps = validation.checked_count("max_steps", max_steps)
+        return cls(max_steps, progress, callback, id(callback))
 
     def run(
         self,
-        is_open: Callable[[Carry], Array],
         advance: Callable[[Carry], tuple[Carry, PyTree, Array]],
         start: Carry,
+        box: Box | None,
         *,
         like: Array,
-    ) -> tuple[Carry, Array, Array, Array]:
+    ) -> tuple[Minimum, Carry]:
         """Take steps, each of which returns the parameters and the cost beside its carry.
 
-        Return the last carry, the number of steps, their costs, and whether the callback ended it.
+        A carry has a `point` and a `status`, which is RUNNING until the fit has ended. A start
+        outside the box takes no step. Return the outcome and the last carry.
         """
 
         def is_active(carry: Carry, is_stopped: Array) -> Array:
-            return is_open(carry) & ~is_stopped
+            return (carry.status == RUNNING) & ~is_stopped
 
         # Under vmap all fits share one counter, or each step would copy their whole histories.
         def goes_on(state: tuple[Any, ...]) -> Array:
@@ -74,9 +81,17 @@ class Watch:
             carry = trees.select(moves, moved, carry)
             return turn + 1, carry, steps + moves.astype(jnp.int32), history, is_stopped
 
+        is_valid = jnp.array(True) if box is None else box.contains(trees.to_real(start.point))
+        start = start._replace(
+            point=jax.tree.map(lambda x: jnp.where(is_valid, x, jnp.nan), start.point),
+            status=jnp.where(is_valid, start.status, jnp.int32(Status.NON_FINITE)),
+        )
         history = jnp.full(min(self.max_steps, _MAX_HISTORY), jnp.nan, like.dtype)
         first = jnp.int32(0), start, jnp.int32(0), history, jnp.array(False)
-        return loop(goes_on, step, first, like=like)[1:]
+        _, end, steps, history, is_stopped = loop(goes_on, step, first, like=like)
+        unfinished = jnp.where(is_stopped, Status.STOPPED, Status.MAX_ITERATIONS).astype(jnp.int32)
+        status = jnp.where(end.status == RUNNING, unfinished, end.status)
+        return Minimum(end.point, status, steps, history), end
 
     def _report(self, moves: Array, step: Array, params: PyTree, cost: Array) -> Array | bool:
         if self.callback is None and not self.progress:

@@ -16,10 +16,10 @@ from curvature.preconditioners import ParameterSpace
 from optimizers._curvatures import GaussNewton, Hessian
 from optimizers._fit.implicit import with_derivatives, without_derivatives
 from optimizers._fit.inputs import Layout, as_data, as_start, flat
-from optimizers._fit.loops import Callback, Watch
+from optimizers._fit.loops import Callback, Minimum, Watch
 from optimizers._fit.recorded import Recorded, full_precision
 from optimizers._fit.smooth import Function, LossOfOutputs
-from optimizers._fit.trust_region import Minimum, converge
+from optimizers._fit.trust_region import converge
 from optimizers._fit.updates import run_updates
 from optimizers._hessian_free import DEFAULT_PARTS
 from optimizers._model import as_update
@@ -91,7 +91,7 @@ def minimize(
     """
     params = validation.checked_params(given := as_start(params))
     box, keywords = checked_box(bounds, given), {"batch": as_data(batch), "context": context}
-    watch = Watch(validation.checked_count("max_steps", max_steps), callback, progress)
+    watch = Watch.of(max_steps, callback, progress)
     rtol = trees.epsilon(params) ** 0.5 if rtol is None else rtol
     validation.check_nonnegative("rtol", rtol)
     rtol = jnp.asarray(rtol, trees.scalar_dtype(params))
@@ -120,9 +120,10 @@ def minimize(
                 "converge to. Call update in a loop, or leave balance out."
             )
         if optimizer.update != call.optimizer.update or not _is_factored(call, params):
-            return compiled(
-                lambda: _by_updates(optimizer, call, params, box, rtol, watch, keywords)
-            )()
+            run = functools.partial(
+                run_updates, optimizer, call, params, box, rtol, watch, keywords
+            )
+            return compiled(lambda: _by_updates(run, call, params, box))()
         found = by_trust_region(functools.partial(_as_problem, call.objective))
     state = call.optimizer.init(params)
     loss = jnp.nanmin(found.history).astype(state.info.loss.dtype)
@@ -147,17 +148,9 @@ def _fit(
 
 
 def _by_updates(
-    optimizer: optax.GradientTransformationExtraArgs,
-    call: Call,
-    params: PyTree,
-    box: Box | None,
-    rtol: Array,
-    watch: Watch,
-    keywords: dict[str, Any],
+    run: Callable[[], tuple[Minimum, PyTree]], call: Call, params: PyTree, box: Box | None
 ) -> FitResult:
-    found, state = without_derivatives(
-        lambda: run_updates(optimizer, call, params, box, rtol, watch, keywords)
-    )
+    found, state = without_derivatives(run)
 
     def gradient(point: PyTree) -> PyTree:
         objective = dataclasses.replace(call.objective, grads=None)

@@ -11,11 +11,10 @@ from curvature.extend import PyTree, trees
 from optimizers._fit.exits import WayOut, search_exits
 from optimizers._fit.gauss_newton import DOUBLE
 from optimizers._fit.local import Local
-from optimizers._fit.loops import Watch
+from optimizers._fit.loops import RUNNING, Minimum, Watch
 from optimizers._fit.tries import Outcome, Step, try_steps
 from optimizers._problems.bounds import Box
 
-RUNNING = -1
 # docs/fitting.md says what each of these buys.
 _FIRST_DAMPING = 1e-4
 _FASTEST_FALL = 0.01
@@ -27,14 +26,6 @@ _LEVEL = 1e-6
 _UNFINISHED = 1e-5
 # A stall proves little where the cost has fewer than nine digits, and the model promises this part.
 _COARSE, _HIDDEN = 1e-9, 1e-3
-
-
-class Minimum(NamedTuple):
-    point: Array
-    status: Array
-    steps: Array
-    history: Array
-    damping: Array
 
 
 class _Carry(NamedTuple):
@@ -98,19 +89,11 @@ def converge(
             cost * local.unit * local.unit,
         )
 
-    is_valid = jnp.array(True) if box is None else box.contains(start)
-    status = jnp.where(is_valid, RUNNING, Status.NON_FINITE).astype(jnp.int32)
     one = jnp.ones((), start.dtype)
     damping = (first_damping or _FIRST_DAMPING) * one
     peaks = None if box is None else abs(start)
-    point = jnp.where(is_valid, start, jnp.nan)
-    first = _Carry(point, peaks, damping, one, jnp.zeros_like(start), status)
-    end, steps, history, is_stopped = watch.run(
-        lambda carry: carry.status == RUNNING, advance, first, like=start
-    )
-    unfinished = jnp.where(is_stopped, Status.STOPPED, Status.MAX_ITERATIONS).astype(jnp.int32)
-    status = jnp.where(end.status == RUNNING, unfinished, end.status)
-    return Minimum(end.point, status, steps, history, end.damping)
+    first = _Carry(start, peaks, damping, one, jnp.zeros_like(start), jnp.int32(RUNNING))
+    return watch.run(advance, first, box, like=start)[0]
 
 
 def _are_aligned(one: Array, other: Array, scales: Array) -> Array:

@@ -11,12 +11,10 @@ from jax import Array, lax
 from curvature import Status
 from curvature.extend import Products, PyTree, root_mean_squares, trees
 from optimizers._damping.protocol import keep_in_range
-from optimizers._fit.loops import Watch
-from optimizers._fit.trust_region import RUNNING, Minimum
-from optimizers._model import LocalModel, as_update, masked
+from optimizers._fit.loops import RUNNING, Minimum, Watch
+from optimizers._model import LocalModel, as_update
 from optimizers._objective import Objective
 from optimizers._problems.bounds import Box, confined, frozen
-from optimizers._state import HessianFreeState
 from optimizers._update import Call, intercepted, is_own
 
 _STALLED_STEPS = 2
@@ -28,7 +26,7 @@ _NOISE_MARGIN = 16
 
 
 class _Carry(NamedTuple):
-    params: PyTree
+    point: PyTree
     state: PyTree
     value: Array
     stalled_steps: Array
@@ -61,17 +59,16 @@ def run_updates(
             if box is None:
                 return call.objective
             return _on_face(
-                call.objective, box, held(last.params, whole.local_model(last.params, key))
+                call.objective, box, held(last.point, whole.local_model(last.point, key))
             )
 
         updates, state = intercepted(
-            on_face, lambda: optimizer.update(None, last.state, last.params, **keywords)
+            on_face, lambda: optimizer.update(None, last.state, last.point, **keywords)
         )
-        params, own = optax.apply_updates(last.params, updates), _own(state)
+        params = optax.apply_updates(last.point, updates)
+        own = next(filter(is_own, jax.tree.leaves(state, is_leaf=is_own)))
         if box is not None:
-            params = as_update(
-                box.moved(trees.to_real(last.params), trees.to_real(updates)), params
-            )
+            params = as_update(box.moved(trees.to_real(last.point), trees.to_real(updates)), params)
         value, is_finite = own.last_step.regime.objective, own.info.cg_status != Status.NON_FINITE
         stalls = is_finite & ~(last.value - value > rtol * abs(value))
         stalled_steps = jnp.where(stalls, last.stalled_steps + 1, 0)
@@ -84,7 +81,8 @@ def run_updates(
         has_converged = lax.cond(is_checked, is_minimum, lambda: jnp.zeros_like(is_checked))
         if call.optimizer.parts.damping_rule is not None:
             cut = jnp.where(is_checked & ~has_converged, _DAMPING_CUT, 1).astype(own.damping.dtype)
-            state = _with_own(state, own._replace(damping=keep_in_range(cut * own.damping)))
+            own = own._replace(damping=keep_in_range(cut * own.damping))
+            state = jax.tree.map(lambda node: own if is_own(node) else node, state, is_leaf=is_own)
         non_finite_steps = jnp.where(is_finite, 0, last.non_finite_steps + 1)
         status = jnp.where(has_converged, Status.CONVERGED, RUNNING)
         status = jnp.where(non_finite_steps >= _NON_FINITE_STEPS, Status.NON_FINITE, status)
@@ -95,27 +93,19 @@ def run_updates(
         )
         return _Carry(params, state, value, *counts, status.astype(jnp.int32)), params, value
 
-    is_valid = jnp.array(True) if box is None else box.contains(trees.to_real(params))
-    start = jax.tree.map(lambda x: jnp.where(is_valid, x, jnp.nan), params)
-    status = jnp.where(is_valid, RUNNING, Status.NON_FINITE).astype(jnp.int32)
-    counts = jnp.int32(0), jnp.int32(_STALLED_STEPS), jnp.int32(0)
-    first = _Carry(start, optimizer.init(params), jnp.full_like(rtol, jnp.inf), *counts, status)
-    end, steps, history, is_stopped = watch.run(
-        lambda last: last.status == RUNNING, advance, first, like=rtol
-    )
-    unfinished = jnp.where(is_stopped, Status.STOPPED, Status.MAX_ITERATIONS).astype(jnp.int32)
-    status = jnp.where(end.status == RUNNING, unfinished, end.status)
-    return Minimum(end.params, status, steps, history, _own(end.state).damping), end.state
+    counts, status = (jnp.int32(0), jnp.int32(_STALLED_STEPS), jnp.int32(0)), jnp.int32(RUNNING)
+    first = _Carry(params, optimizer.init(params), jnp.full_like(rtol, jnp.inf), *counts, status)
+    found, end = watch.run(advance, first, box, like=rtol)
+    return found, end.state
 
 
 def _on_face(objective: Objective, box: Box, is_held: PyTree) -> Objective:
     """Return the objective of the free entries, which sees no point outside the box."""
-    is_free = jax.tree.map(jnp.logical_not, is_held)
-    return dataclasses.replace(
-        objective.composed(frozen(confined(lambda x: x, box), is_held)),
-        grads=None,
-        decay=None if objective.decay is None else masked(is_free, objective.decay),
-    )
+    decay = objective.decay
+    if decay is not None:
+        decay = jax.tree.map(lambda held, x: jnp.where(held, 0, x), is_held, decay)
+    inside = objective.composed(frozen(confined(lambda x: x, box), is_held))
+    return dataclasses.replace(inside, grads=None, decay=decay)
 
 
 def _is_minimum(model: LocalModel, is_held: PyTree, rtol: Array) -> Array:
@@ -144,11 +134,3 @@ def _is_minimum(model: LocalModel, is_held: PyTree, rtol: Array) -> Array:
     )
     noise = _NOISE_MARGIN * jnp.sum((trees.epsilon(model.params) * columns * point) ** 2)
     return promise <= rtol**2 * abs(model.value) + model._rounding + noise
-
-
-def _with_own(state: PyTree, own: HessianFreeState) -> PyTree:
-    return jax.tree.map(lambda node: own if is_own(node) else node, state, is_leaf=is_own)
-
-
-def _own(state: PyTree) -> HessianFreeState:
-    return next(filter(is_own, jax.tree.leaves(state, is_leaf=is_own)))
