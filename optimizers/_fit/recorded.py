@@ -4,9 +4,10 @@
 """
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Hashable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,23 +15,13 @@ import numpy as np
 from curvature.extend import PyTree, replayed
 
 
-class _Program(NamedTuple):
-    jaxpr: Any
-    structure: Any
-
-
-class _Programs:
+@dataclasses.dataclass(frozen=True, repr=False)
+class _Program:
     """One for each shape of the arguments. Two of these are equal if they compute the same."""
 
-    def __init__(self, programs: dict[Hashable, _Program]) -> None:
-        self.programs = programs
-        self._key = tuple((k, _fingerprint(p.jaxpr), p.structure) for k, p in programs.items())
-
-    def __hash__(self) -> int:
-        return hash(self._key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Programs) and self._key == other._key
+    jaxpr: Any = dataclasses.field(compare=False)
+    fingerprint: Hashable
+    structure: Any
 
 
 @jax.tree_util.register_pytree_node_class
@@ -52,18 +43,19 @@ class Recorded:
             assert self._fn is not None
             with full_precision():
                 closed, result = jax.make_jaxpr(self._fn, return_shape=True)(*args)
-            self._programs[shapes] = _Program(closed.jaxpr, jax.tree.structure(result))
+            jaxpr, structure = closed.jaxpr, jax.tree.structure(result)
+            self._programs[shapes] = _Program(jaxpr, _fingerprint(jaxpr), structure)
             self._arrays.append(list(closed.consts))
-        arrays = self._arrays[list(self._programs).index(shapes)]
-        return replayed(*self._programs[shapes], arrays, *args)
+        program, arrays = self._programs[shapes], self._arrays[list(self._programs).index(shapes)]
+        return replayed(program.jaxpr, program.structure, arrays, *args)
 
-    def tree_flatten(self) -> tuple[list[list[Any]], _Programs]:
-        return self._arrays, _Programs(dict(self._programs))
+    def tree_flatten(self) -> tuple[list[list[Any]], tuple[Any, ...]]:
+        return self._arrays, tuple(self._programs.items())
 
     @classmethod
-    def tree_unflatten(cls, programs: _Programs, arrays: list[list[Any]]) -> "Recorded":
+    def tree_unflatten(cls, programs: tuple[Any, ...], arrays: list[list[Any]]) -> "Recorded":
         recorded = cls(None)
-        recorded._programs, recorded._arrays = programs.programs, list(arrays)
+        recorded._programs, recorded._arrays = dict(programs), list(arrays)
         return recorded
 
 
