@@ -36,7 +36,7 @@ def migrate_state(saved: PyTree, like: PyTree) -> PyTree:
 
     def restore(stored: Any, template: Any, path: tuple[Any, ...]) -> Any:
         if isinstance(template, HessianFreeState):
-            stored = _from_format_2(_from_format_1(stored, template), template)
+            stored = _with_new_fields(stored, template)
         elif isinstance(template, KroneckerDescentState) and _child(stored, "refusals") is _MISSING:
             stored = template._asdict() | {
                 name: _child(stored, name) for name in ("count", "descent")
@@ -60,28 +60,21 @@ def migrate_state(saved: PyTree, like: PyTree) -> PyTree:
     return restore(saved, like, ())
 
 
-def _from_format_1(stored: Any, like: HessianFreeState) -> Any:
-    last = _child(stored, "last_step")
-    if _child(last, "pace") is _MISSING:
-        return stored
-    regime = like.last_step.regime._replace(
-        **{new: _child(last, old) for new, old in _MOVED.items()},
-        has_last=_child(stored, "count") > 0,
-        is_stream=_child(last, "changed_batches") > 0,
-    )
-    memory = {name: _child(last, name) for name in like.last_step._fields}
-    fields = {name: _child(stored, name) for name in like._fields}
-    fresh = {name: getattr(like.last_step, name) for name in _ADDED}
-    return fields | {"last_step": memory | fresh | {"regime": regime}}
-
-
-def _from_format_2(stored: Any, like: HessianFreeState) -> Any:
-    last = _child(stored, "last_step")
-    if (slopes := _child(last, "slopes")) is not _MISSING and slopes is not None:
-        return stored
-    memory = {name: _child(last, name) for name in like.last_step._fields}
-    fields = {name: _child(stored, name) for name in like._fields}
-    return fields | {"last_step": memory | {"slopes": like.last_step.slopes}}
+def _with_new_fields(stored: Any, like: HessianFreeState) -> Any:
+    last, fresh = _child(stored, "last_step"), like.last_step
+    memory = {name: _child(last, name) for name in fresh._fields}
+    # Only format 1 has a pace.
+    if _child(last, "pace") is not _MISSING:
+        memory |= {name: getattr(fresh, name) for name in _ADDED}
+        memory["regime"] = fresh.regime._replace(
+            **{new: _child(last, old) for new, old in _MOVED.items()},
+            has_last=_child(stored, "count") > 0,
+            is_stream=_child(last, "changed_batches") > 0,
+        )
+    # Formats 1 and 2 have no slopes.
+    if memory["slopes"] is _MISSING or memory["slopes"] is None:
+        memory["slopes"] = fresh.slopes
+    return {name: _child(stored, name) for name in like._fields} | {"last_step": memory}
 
 
 def _leaf(stored: Any, prefix: tuple[Any, ...], path: tuple[Any, ...], like: Any) -> Any:
