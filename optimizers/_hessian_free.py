@@ -182,25 +182,8 @@ def martens_hessian_free(
     hundreds of gradients, and it wants large batches. It is a reference: `hessian_free`, whose
     arguments it shares, is much faster.
     """
-    return hessian_free(
-        forward_fn,
-        loss_fn,
-        learning_rate=learning_rate,
-        init_damping=init_damping,
-        weight_decay=weight_decay,
-        weight_decay_mask=weight_decay_mask,
-        curvature=curvature,
-        preconditioner=preconditioner,
-        stopping_rule=stopping_rule,
-        step_rule=step_rule,
-        line_search=line_search,
-        damping_rule=damping_rule,
-        reduction=reduction,
-        microbatch_size=microbatch_size,
-        axis_name=axis_name,
-        has_aux=has_aux,
-        balance=balance,
-    )
+    # The only locals are the arguments.
+    return hessian_free(**locals())
 
 
 def _check_part(name: str, part: object, method: str, example: type) -> None:

@@ -39,10 +39,6 @@ class Regime(NamedTuple):
         return self.changes > 0
 
     @property
-    def is_settled(self) -> Array:
-        return self.repeats >= _PATIENCE
-
-    @property
     def is_fixed(self) -> Array:
         """Outside a stream, one repeat is evidence enough. The first step counts as one too."""
         return ~self.is_stream & (self.repeats > 1)
@@ -74,7 +70,7 @@ def observe(
         objective=model.value,
         checksum=checksum,
         has_last=jnp.array(True),
-        is_stream=(last.is_stream | (is_new & ~last.is_settled)) & (repeats < _PATIENCE),
+        is_stream=(last.is_stream | (is_new & (last.repeats < _PATIENCE))) & (repeats < _PATIENCE),
         changes=jnp.where(is_new, jnp.minimum(last.changes + 1, _MAX_CHANGES), last.changes // 2),
         repeats=repeats,
     )

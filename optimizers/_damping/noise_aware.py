@@ -57,19 +57,13 @@ def _against_nonlinearity(review: Review) -> Array:
     # Beside earlier batches its share is small whatever it does, so there a cut step counts.
     is_idle &= (fraction == 1) | (review._batches == 1)
     is_spent = went_down & (review._progress < _NEGLIGIBLE_PROGRESS) & (fraction >= 1 / 64)
-    is_poor, raised = _after_poor_step(review)
-    cases = [is_spent, is_idle, is_poor, ratio > 3 / 4]
-    return jnp.select(cases, [1 / 1000, 1 / 10, raised, 1 / 4], 1)
-
-
-def _after_poor_step(review: Review) -> tuple[Array, Array]:
-    """Return whether the step was poor, and the factor on λ if so."""
-    fraction = review.search_fraction
+    is_poor = ~(ratio >= 1 / 4) | (fraction < 1)
     # The more the search had to cut, the further λ is from where it should be. After a long fall
     # it jumps back to where it matters.
     raised = jnp.clip(fraction**-0.75, 2.5, 100)
-    raised = jnp.maximum(raised, _NEGLIGIBLE_SHARE / jnp.maximum(review.damping_share, 1e-30))
-    return ~(review.reduction_ratio >= 1 / 4) | (fraction < 1), raised
+    raised = jnp.maximum(raised, _NEGLIGIBLE_SHARE / jnp.maximum(share, 1e-30))
+    cases = [is_spent, is_idle, is_poor, ratio > 3 / 4]
+    return jnp.select(cases, [1 / 1000, 1 / 10, raised, 1 / 4], 1)
 
 
 def restraint(surplus: Array, rate: Array) -> Array:

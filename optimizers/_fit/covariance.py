@@ -68,19 +68,16 @@ def covariance_from(system: Triangle, is_free: Array, epsilon: float) -> tuple[A
 def noise_of(
     loss: Loss, weighing: Weighing, rows: Array, rank: Array, unit: Array, is_absolute: bool
 ) -> Array:
-    if is_absolute and isinstance(loss, Squares):
-        return 1 / unit
-    # Outliers are not of the known size, so they may add to the errors, but never take from them.
-    return spread_of(weighing, rows, rank, 1 / unit if is_absolute else 0.0)
-
-
-def spread_of(weighing: Weighing, rows: Array, rank: Array, least: Array | float) -> Array:
     """Return s, such that the covariance is s²(JᵀJ)⁻¹ if all residuals have the same noise.
 
     It is the sandwich formula with Huber's correction for small samples, and for squares the root
     of the reduced chi-square. A row that does not count has a residual of zero, and so a curvature
     of one.
     """
+    if is_absolute and isinstance(loss, Squares):
+        return 1 / unit
+    # Outliers are not of the known size, so they may add to the errors, but never take from them.
+    least = 1 / unit if is_absolute else 0.0
     count, rank = rows.astype(weighing.cost.dtype), rank.astype(weighing.cost.dtype)
     shortfalls = 1 - weighing.curvature
     mean = 1 - jnp.sum(shortfalls) / count

@@ -32,15 +32,9 @@ class Layout:
     def argument(self, point: Array) -> PyTree:
         """Return the parameters for the user's function. A list of numbers becomes a vector."""
         params = self.params(point)
-        is_vector = type(params) is list and all(
-            jnp.ndim(x) == 0 for x in params if validation.is_array(x)
-        )
-        is_vector = (
-            is_vector
-            and all(map(validation.is_array, params))
-            and len({x.dtype for x in params}) == 1
-        )
-        return jnp.stack(params) if is_vector else params
+        is_list = type(params) is list and all(map(validation.is_array, params))
+        is_vector = is_list and all(x.ndim == 0 for x in params)
+        return jnp.stack(params) if is_vector and len({x.dtype for x in params}) == 1 else params
 
 
 def flat(params: PyTree) -> Array:
@@ -52,11 +46,9 @@ def as_start(params: PyTree) -> PyTree:
 
     def as_real(leaf: Any) -> Any:
         leaf = _as_array(leaf)
-        is_whole = validation.is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.integer)
-        is_whole |= type(leaf) is int
-        return (
-            (leaf.astype(float) if validation.is_array(leaf) else float(leaf)) if is_whole else leaf
-        )
+        if validation.is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.integer):
+            return leaf.astype(float)
+        return float(leaf) if type(leaf) is int else leaf
 
     return jax.tree.map(as_real, params)
 

@@ -90,11 +90,8 @@ class InParts:
     is_weighted: bool = True
 
     def count_rows(self, residuals: Residuals, point: Array) -> int | None:
-        def of_part(part: Residuals) -> Array:
-            return part.values(point)
-
         try:
-            return jax.eval_shape(lambda: self._join(residuals, of_part)).size
+            return jax.eval_shape(lambda: self._join(residuals, lambda p: p.values(point))).size
         except Exception:
             # The function is the user's, and may refuse a part of its batch in any way.
             return None
@@ -105,10 +102,8 @@ class InParts:
         def of_part(part: Residuals) -> tuple[Array, ...]:
             _, own, _ = part.weighed(point, unit)
             own = own if self.is_weighted else own._replace(weights=jnp.ones_like(own.weights))
-            linear = Whole().linearized(part, point, own, unit)
-            assert isinstance(linear.system, Triangle)
-            sums = own.cost, linear.gradient, linear.pulls, linear.bends, linear.rows
-            return linear.system.matrix, *(each[None] for each in sums)
+            matrix, *sums = _arrays_of(Whole().linearized(part, point, own, unit))
+            return matrix, *(each[None] for each in (own.cost, *sums))
 
         stacked, *sums = self._join(residuals, of_part)
         cost, *sums = (each.sum(axis=0, dtype=each.dtype) for each in sums)
@@ -128,11 +123,7 @@ class InParts:
 
         def by_columns() -> tuple[Array, ...]:
             linear = ByColumns().linearized(residuals, point, weighing, unit)
-            assert isinstance(linear.system, Triangle)
-            return varying_as(
-                (linear.system.matrix, linear.gradient, linear.pulls, linear.bends, linear.rows),
-                point,
-            )
+            return varying_as(_arrays_of(linear), point)
 
         matrix, gradient, pulls, bends, rows = lax.cond(
             is_wrong, by_columns, lambda: (joined.matrix, *sums)
@@ -146,6 +137,11 @@ class InParts:
                 dataclasses.replace(residuals, batch=part.batch[0], masks=part.batch[1])
             )
         )
+
+
+def _arrays_of(linear: Linear) -> tuple[Array, ...]:
+    assert isinstance(linear.system, Triangle)
+    return linear.system.matrix, linear.gradient, linear.pulls, linear.bends, linear.rows
 
 
 @jax.tree_util.register_static
