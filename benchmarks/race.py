@@ -70,4 +70,4 @@ def machine() -> str:
     models = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     processor = models[0] if models else platform.machine()
-    return f"{cores} cores of {processor}, Python {platform.python_version()}"
+    return f"{cores} core{'s' * (cores != 1)} of {processor}, Python {platform.python_version()}"

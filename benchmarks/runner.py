@@ -1,5 +1,6 @@
 """One contestant on one task, with a clock that runs only while it steps."""
 
+import dataclasses
 import time
 from typing import Any
 
@@ -29,6 +30,7 @@ class Runner:
         """Begin a run of `seconds`, by default the task's budget, compiling it if need be."""
         options = dict(settings)
         self.rate = float(options.pop("learning_rate", 1.0))
+        self.task = dataclasses.replace(self.task, axis_name=options.pop("axis_name", None))
         self.budget = (seconds or self.task.seconds) * self.contestant.time_factor
         self.source = self.task.source(seed)
         self.stepper, compile_seconds = self._compile(options)
@@ -57,11 +59,12 @@ class Runner:
         began = time.perf_counter()
         jax.block_until_ready(self.carry)
         self.seconds += time.perf_counter() - began
-        return {"seconds": self.seconds, "steps": self.steps, **self.task.scores(self.carry.params)}
+        scores = self.task.scores(jax.device_put(self.carry.params, jax.devices()[0]))
+        return {"seconds": self.seconds, "steps": self.steps, **scores}
 
     def _compile(self, options: Settings) -> tuple[Stepper, float]:
         """Return the stepper, and the time of its first steps less that of a repetition."""
-        key = repr(sorted(options.items()))
+        key = repr((self.task.axis_name, *sorted(options.items())))
         if key not in self._compiled:
             stepper = self.contestant.builder()(self.task, **options)
             cold, warm = self._time_first_steps(stepper), self._time_first_steps(stepper)

@@ -19,9 +19,9 @@ def hessian_free(task: Task, batch_size: int | None = None) -> Stepper:
 
 def hessian_free_decay(task: Task, batch_size: int | None = None) -> Stepper:
     factory = optax.inject_hyperparams(
-        optimizers.hessian_free, static_args=("forward_fn", "loss_fn")
+        optimizers.hessian_free, static_args=("forward_fn", "loss_fn", "axis_name")
     )
-    optimizer = factory(task.forward_fn, task.loss_fn, learning_rate=1.0)
+    optimizer = factory(task.forward_fn, task.loss_fn, learning_rate=1.0, axis_name=task.axis_name)
     return _stepper(task, batch_size, optimizer)
 
 

@@ -78,6 +78,11 @@ def jitted(
     def loop(carry: Carry, source: Source, rate: Array, count: Array) -> Carry:
         return jax.lax.fori_loop(0, count, lambda _, c: step(c, source, rate), carry)
 
+    if task.axis_name:
+        axes = {"in_axes": (None, None, None, 0), "out_axes": None, "donate_argnums": 0}
+        mapped = jax.pmap(lambda *args: step(*args[:-1]), task.axis_name, **axes)
+        devices = jnp.arange(jax.device_count())
+        return Stepper(first_carry, one_by_one(lambda *args: mapped(*args, devices)), 2)
     # A compiled loop makes small steps up to twice as fast, but XLA's CPU backend runs the
     # gradient of a convolution about nine times slower inside one, and shares less work there.
     if task.convolutional or has_long_steps:

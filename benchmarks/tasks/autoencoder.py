@@ -33,10 +33,14 @@ def loss_fn(logits: Array, batch: dict[str, Array]) -> Array:
     return (jax.nn.softplus(logits) - batch["x"] * logits).sum(-1).mean()
 
 
+def squared_error(logits: Array, images: Array) -> Array:
+    return jnp.square(jax.nn.sigmoid(logits) - images).sum(-1).mean()
+
+
 def build(folder: Path, forward_fn: Callable[[PyTree, PyTree], Array] = forward_fn) -> Task:
     @jax.jit
-    def squared_error(params: PyTree, batch: dict[str, Array]) -> Array:
-        return jnp.square(jax.nn.sigmoid(forward_fn(params, batch)) - batch["x"]).sum(-1).mean()
+    def error(params: PyTree, batch: dict[str, Array]) -> Array:
+        return squared_error(forward_fn(params, batch), batch["x"])
 
     data = {"x": mnist.load(folder, "train")["x"][:NUM_IMAGES].reshape(NUM_IMAGES, -1)}
     held_out = {"x": mnist.load(folder, "test")["x"][:NUM_HELD_OUT].reshape(NUM_HELD_OUT, -1)}
@@ -47,8 +51,8 @@ def build(folder: Path, forward_fn: Callable[[PyTree, PyTree], Array] = forward_
         loss_fn=loss_fn,
         loss_kind="sigmoid",
         scores=lambda params: {
-            "error": float(squared_error(params, data)),
-            "held-out error": float(squared_error(params, held_out)),
+            "error": float(error(params, data)),
+            "held-out error": float(error(params, held_out)),
         },
         data=data,
         num_examples=NUM_IMAGES,

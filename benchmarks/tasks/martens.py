@@ -35,9 +35,9 @@ def build(folder: Path) -> Task:
     train, test = (mnist.load(folder, split)["x"].reshape(-1, 784) for split in ("train", "test"))
 
     @jax.jit
-    def squared_error(params: list[Layer], images: Array) -> Array:
+    def error(params: list[Layer], images: Array) -> Array:
         def of_part(x: Array) -> Array:
-            return jnp.square(jax.nn.sigmoid(forward_fn(params, {"x": x})) - x).sum(-1).mean()
+            return autoencoder.squared_error(forward_fn(params, {"x": x}), x)
 
         return jax.lax.map(of_part, images.reshape(-1, 1000, 784)).mean()
 
@@ -49,8 +49,8 @@ def build(folder: Path) -> Task:
         loss_fn=autoencoder.loss_fn,
         loss_kind="sigmoid",
         scores=lambda params: {
-            "error": float(squared_error(params, train)),
-            "test error": float(squared_error(params, test)),
+            "error": float(error(params, train)),
+            "test error": float(error(params, test)),
         },
         data={"x": train},
         num_examples=len(train),

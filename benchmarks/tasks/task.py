@@ -39,6 +39,7 @@ class Task:
         convolutional: Whether the model has convolutions, which are slow in compiled loops.
         gather: Maps `data` and example indices to a batch.
         draw: Maps a key and the parameters to a batch like `data`, if each step gets new points.
+        axis_name: The `pmap` axis over which each batch is split, if any.
     """
 
     seconds: float
@@ -55,8 +56,16 @@ class Task:
         lambda leaf: leaf[rows], data
     )
     draw: Callable[[Array, PyTree], PyTree] | None = None
+    axis_name: str | None = None
 
     def loss(self, params: PyTree, batch: PyTree) -> Array:
+        """Return the loss on this device's examples. Its gradient is the mean over devices."""
+
+        @jax.custom_gradient
+        def shared(params: PyTree) -> PyTree:
+            return params, lambda grads: (jax.lax.pmean(grads, self.axis_name),)
+
+        params = shared(params) if self.axis_name else params
         return self.loss_fn(self.forward_fn(params, batch), batch)
 
     def source(self, seed: int) -> Source:
@@ -74,4 +83,7 @@ class Task:
             return source.data
         start = step % (len(source.order) // batch_size) * batch_size
         rows = jax.lax.dynamic_slice_in_dim(source.order, start, batch_size)
+        if self.axis_name:
+            devices = jax.lax.axis_size(self.axis_name)
+            rows = rows.reshape(devices, -1)[jax.lax.axis_index(self.axis_name)]
         return self.gather(source.data, rows)
