@@ -61,6 +61,72 @@ from curvature.preconditioners._from_outputs import (
 )
 from curvature.preconditioners._sketch import rows_and_blocks
 
+__all__ = [
+    "AxisName",
+    "Batches",
+    "Choice",
+    "ExpandedPart",
+    "Expansion",
+    "FactoredInverse",
+    "GaussNewtonOperator",
+    "HessianOperator",
+    "LinearMap",
+    "Outputs",
+    "Part",
+    "Problem",
+    "Products",
+    "PyTree",
+    "Reduction",
+    "RootOperator",
+    "Shapes",
+    "Split",
+    "Symmetric",
+    "System",
+    "Triangle",
+    "anchored",
+    "bend_increment",
+    "block_rows",
+    "can_bend",
+    "check_reduction",
+    "choice_of",
+    "column_norms",
+    "compiled",
+    "entries_computed",
+    "example_counts",
+    "expansion_of",
+    "further_directions",
+    "gradient_of_total",
+    "gradient_operations",
+    "has_examples",
+    "held_jacobian",
+    "images_of_basis",
+    "interleaved_slice",
+    "is_flat",
+    "linearize",
+    "linearize_gradient",
+    "marked_varying",
+    "memory_budget",
+    "reading",
+    "replayed",
+    "root_mean_squares",
+    "shapes_of",
+    "sharding",
+    "shifted_by_leaf",
+    "signs",
+    "sketch_rows",
+    "solve_gradient",
+    "sparse",
+    "trees",
+    "triangle_by_products",
+    "triangle_of",
+    "validation",
+    "varying_as",
+    "varying_axes",
+    "with_arrays_exposed",
+    "with_fast_convolutions",
+    "without_aux",
+]
+
 
 def expansion_of(operator: Operator) -> Expansion:
     """Return the linearized model behind an operator, or raise if it has none."""
@@ -75,6 +141,3 @@ def shifted_by_leaf(operator: Operator, shifts: PyTree) -> Operator:
 def sketch_rows(sketch: Sketch, params: PyTree) -> int:
     """Return about how many rows a sketch has for these parameters."""
     return rows_and_blocks(sketch, trees.size(params), trees.scalar_dtype(params).itemsize)[0]
-
-
-__all__ = [name for name in dir() if not name.startswith("_")]
