@@ -34,11 +34,13 @@ class Slices:
         count: How many there are.
         gradient: (params, index) ↦ the objective's gradient on one, in working form.
         rate: The learning rate, at which the steps move the point of the next gradient.
+        is_stuck: Whether the last update came to nothing, as the same steps would again.
     """
 
     count: int
     gradient: Callable[[PyTree, Array], PyTree]
     rate: Array
+    is_stuck: Array
 
 
 def walk(model: LocalModel, learned: Learned, is_fixed: Array, slices: Slices | None) -> Walk:
@@ -59,10 +61,10 @@ def walk(model: LocalModel, learned: Learned, is_fixed: Array, slices: Slices | 
     def on_slice(carry: tuple[Walk, Array]) -> tuple[Walk, Array]:
         last, allowed = carry
         point = trees.add(model._like, as_update(trees.scale(slices.rate, last.step), model._like))
-        gradient = slices.gradient(point, (learned.steps + last.taken) % slices.count)
+        gradient = slices.gradient(point, learned.steps + last.taken)
         allowed, gradient = lax.cond(
             last.taken == 0,
-            lambda: (_allowed(model.gradient, gradient, slices.count), model.gradient),
+            lambda: (_allowed(model.gradient, gradient, slices), model.gradient),
             lambda: (allowed, gradient),
         )
         return advance(last, gradient, point, ~is_fixed | (allowed > 1)), allowed
@@ -70,11 +72,12 @@ def walk(model: LocalModel, learned: Learned, is_fixed: Array, slices: Slices | 
     return lax.while_loop(lambda c: c[0].taken < c[1], on_slice, (start, jnp.int32(1)))[0]
 
 
-def _allowed(whole: PyTree, of_slice: PyTree, count: int) -> Array:
+def _allowed(whole: PyTree, of_slice: PyTree, slices: Slices) -> Array:
     """Return a number of steps in proportion to the whole gradient's signal over its noise.
 
     That is the batch size over the gradient noise scale of McCandlish et al. (2018).
     """
-    ratio = (count - 1) * (trees.norm(whole) / trees.norm(trees.subtract(of_slice, whole))) ** 2
+    noise = trees.norm(trees.subtract(of_slice, whole))
+    ratio = jnp.where(slices.is_stuck, 0, (slices.count - 1) * (trees.norm(whole) / noise) ** 2)
     steps = _STEPS_PER_NOISE_SCALE * (jnp.nan_to_num(ratio) - 1)
-    return jnp.clip(steps, 1, PASSES * count).astype(jnp.int32)
+    return jnp.clip(steps, 1, PASSES * slices.count).astype(jnp.int32)

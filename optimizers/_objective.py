@@ -128,9 +128,11 @@ class Objective:
 
     def gradient_on_slice(self, count: int, params: PyTree, index: Array) -> PyTree:
         """Return an estimate of the objective's gradient, from one of so many slices."""
-        batch = interleaved_slice(self.batch, index, count)
-        sliced = dataclasses.replace(self, batch=batch, loss_fn=self._loss_for(batch))
-        return self._decayed(Expansion(sliced.problem(params)).value_and_gradient()[1], params)
+        part = dataclasses.replace(self, batch=interleaved_slice(self.batch, index, count))
+        sliced, whole = Expansion(part.problem(params)), self.problem(params)
+        # Divided by its own weight, a slice of light examples would count for too much.
+        share = sliced.split.size / whole.split.size * whole.total_and_weight(whole.params)[1]
+        return self._decayed(sliced.scaled(sliced.weight / share).value_and_gradient()[1], params)
 
     def _decayed(self, gradient: PyTree, params: PyTree) -> PyTree:
         if self.decay is None:

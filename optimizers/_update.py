@@ -193,7 +193,8 @@ class HessianFree:
             if not plan.descends or last.descent is None:
                 return solving()
             gradient = functools.partial(objective.gradient_on_slice, plan.slices)
-            slices = Slices(plan.slices, gradient, rate) if plan.slices > 1 else None
+            is_stuck = last.regime.has_last & (last.rate * last.predicted_decrease == 0)
+            slices = Slices(plan.slices, gradient, rate, is_stuck) if plan.slices > 1 else None
             descending = by(Descend(self.first_damping, slices))
             return lax.cond(regime.is_stream, descending, solving) if plan.solves else descending()
 

@@ -210,10 +210,18 @@ class Split:
 
 
 def interleaved_slice(batch: PyTree, index: Array, count: int) -> PyTree:
-    """Return every `count`-th example, so that a sorted or a sharded batch gives a fair part."""
-    runs = max(example_counts(batch).values()) // count
-    even = jax.tree.map(lambda x: x[: runs * count] if has_examples(x) else x, batch)
-    return jax.tree.map(lambda leaf: _slice(leaf, index, 1, runs), even)
+    """Return every `count`-th example, so that a sorted or a sharded batch gives a fair part.
+
+    The index counts on from pass to pass, and each pass leaves out another remainder.
+    """
+    size = max(example_counts(batch).values())
+    (runs, left), (passes, index) = divmod(size, count), divmod(index, count)
+    if left:
+        shift = passes % size * left
+        batch = jax.tree.map(
+            lambda x: jnp.roll(x, shift, 0)[:-left] if has_examples(x) else x, batch
+        )
+    return jax.tree.map(lambda leaf: _slice(leaf, index, 1, runs), batch)
 
 
 def _count_runs(batch: PyTree, size: int, microbatch_size: int) -> int:

@@ -60,7 +60,8 @@ def by_hand(decay=0.0):
     descent = optimizers.kronecker_descent(RATE)
     params, state, update = START, descent.init(START), jax.jit(descent.update)
     for index in range(2 * SLICES):
-        x, y = (leaf[index % SLICES : 128 : SLICES] if index else leaf for leaf in CLEAN)
+        rows = (np.arange(index % SLICES, 128, SLICES) - 3 * (index // SLICES)) % EXAMPLES
+        x, y = (leaf[rows] if index else leaf for leaf in CLEAN)
         updates, state = update(2 * x.T @ (x @ params - y) / y.size + decay * params, state, params)
         params = optax.apply_updates(params, updates)
     return params - START
@@ -88,8 +89,10 @@ def test_a_gradient_of_mere_noise_gets_few_steps():
     assert np.median([step(START, init(START), b)[1].info.cg_iterations for b in batches]) == 1
 
 
-def test_a_fixed_batch_ends_in_single_steps_at_its_own_minimum():
+@pytest.mark.parametrize("outlier", [0, 100], ids=["plain", "outlier_in_the_remainder"])
+def test_a_fixed_batch_ends_in_single_steps_at_its_own_minimum(outlier):
     (init, step), batch = stepper(), (X, X @ TRUTH + NOISE)
+    batch[1][-1] += outlier
     params, state = START, init(START)
     for _ in range(300):
         updates, state = step(params, state, batch)
@@ -133,11 +136,34 @@ def test_a_given_gradient_is_the_only_one_that_is_followed():
 
 
 @pytest.mark.slow
+def test_a_weight_beside_the_total_gives_the_steps_of_the_weighted_mean():
+    def total(outputs, batch):
+        return jnp.sum(batch[2][:, None] * (outputs - batch[1]) ** 2)
+
+    weights = np.where(np.arange(EXAMPLES) == 5, 100.0, 1.0)
+    batch = *CLEAN, weights / weights.mean()
+    of_pair, count = first_step(START, batch, loss_fn=lambda z, b: (total(z, b), b[2].sum()))
+    of_mean, _ = first_step(START, batch, loss_fn=lambda z, b: total(z, b) / len(z))
+    assert count > 1
+    assert_close(of_pair, of_mean, 1e-9)
+
+
+def test_a_slice_that_hides_the_noise_does_not_stall_a_fixed_batch():
+    # Rows of zeros have no gradient, so their slice sees little noise even at the minimum.
+    (init, step), is_kept = stepper(), np.arange(128)[:, None] % SLICES > 0
+    batch, params, state = (is_kept * X[:128], (X @ TRUTH + NOISE)[:128]), START, init(START)
+    for _ in range(300):
+        updates, state = step(params, state, batch)
+        params = params + updates
+    assert_close(params, np.linalg.lstsq(*batch)[0], 1e-6)
+
+
+@pytest.mark.slow
 def test_a_slice_without_weight_is_passed_over():
     def masked(outputs, batch):
         return jnp.sum(batch[2][:, None] * (outputs - batch[1]) ** 2), batch[2].sum()
 
-    optimizer, batch = make(masked), (*CLEAN, np.arange(EXAMPLES) % SLICES != 3)
+    optimizer, batch = make(masked), (X[:128], CLEAN[1][:128], np.arange(128) % SLICES != 3)
     _, state = optimizer.update(None, optimizer.init(START), START, batch=batch)
     assert state.last_step.descent.steps == 2 * (SLICES - 1)
 
