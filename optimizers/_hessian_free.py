@@ -144,13 +144,18 @@ def hessian_free(
         damping_rule=damping_rule,
     )
     # Other rules may be slow to lower λ, and so start lower.
-    fraction = OVER_CURVATURE if damping_rule == NoiseAware() else OVER_CURVATURE / 10
+    is_low, is_given = damping_rule != NoiseAware(), init_damping is not None
+    first_damping = FirstDamping(
+        is_given=is_given,
+        fraction=OVER_CURVATURE / 10 if is_low else OVER_CURVATURE,
+        is_tentative=is_low and not (is_given or damping_rule is None or line_search is None),
+    )
     optimizer = HessianFree(
         objective=objective,
         parts=parts,
         learning_rate=learning_rate,
         init_damping=init_damping,
-        first_damping=FirstDamping(is_given=init_damping is not None, fraction=fraction),
+        first_damping=first_damping,
         balance=balance,
     )
     return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)

@@ -8,6 +8,7 @@ from jax import Array
 
 from curvature import Status
 from curvature.extend import PyTree, trees
+from optimizers._damping.first import FirstDamping
 from optimizers._damping.protocol import AnyDampingRule, adapt
 from optimizers._damping.review import Review, review_step
 from optimizers._methods import Method
@@ -23,6 +24,7 @@ class Step:
     method: Method
     line_search: LineSearch
     damping_rule: AnyDampingRule
+    first_damping: FirstDamping
 
     def take(
         self, model: LocalModel, state: HessianFreeState, regime: Regime, rate: Array, key: Array
@@ -32,6 +34,10 @@ class Step:
         review = review_step(model, proposal, search, state.last_step, regime)
         damping = adapt(self.damping_rule, model.damping, review)
         damping = jnp.where(proposal._is_damped, damping, model.damping)
+        is_rash = self.first_damping.is_rash(model, state.damping, review.reduction_ratio)
+        is_rash &= proposal._is_damped
+        damping = jnp.where(is_rash, model.damping / self.first_damping.fraction, damping)
+        search = dataclasses.replace(search, fraction=jnp.where(is_rash, 0, search.fraction))
         return _conclude(model, proposal, search, review, rate, regime, damping, learned)
 
 

@@ -185,7 +185,7 @@ class HessianFree:
             regime = regimes.observe(last.regime, model, last.predicted_decrease, same_batch)
 
             def by(method: Method) -> Callable[[], Update]:
-                step = Step(method, line_search, parts.damping_rule)
+                step = Step(method, line_search, parts.damping_rule, self.first_damping)
                 return functools.partial(step.take, model, state, regime, rate, keys[1])
 
             # A state may come from an optimizer with another preconditioner.
@@ -218,7 +218,7 @@ class HessianFree:
         assert isinstance(solver, Sketch)
         share = dataclasses.replace(share, _loss=whole._loss)
         roomy = dataclasses.replace(solve, preconditioner=with_spare_room(solver, whole))
-        guarded = Step(roomy, Guarded(line_search, whole), FollowWhole())
+        guarded = Step(roomy, Guarded(line_search, whole), FollowWhole(), self.first_damping)
         regime = regimes.observe(last.regime, share, last.predicted_decrease, False)
         update = share_or_whole(
             lambda: guarded.take(share, state, regime, rate, keys[1]),

@@ -19,10 +19,12 @@ class FirstDamping:
     Attributes:
         is_given: Whether the caller did.
         fraction: Of the curvature along the gradient.
+        is_tentative: Whether a poor first step is refused, and λ raised to all of that curvature.
     """
 
     is_given: bool
     fraction: float
+    is_tentative: bool
 
     def fill_in(self, model: LocalModel, damping: Array) -> Array:
         def from_curvature() -> Array:
@@ -37,3 +39,8 @@ class FirstDamping:
             return jnp.where(slope == 0, 0, self.fraction * jnp.maximum(curvature, floor))
 
         return damping if self.is_given else lax.cond(damping > 0, lambda: damping, from_curvature)
+
+    def is_rash(self, model: LocalModel, before: Array, reduction_ratio: Array) -> Array | bool:
+        """Tell whether λ was a guess, and its step left the model. An exact solve's is bent."""
+        is_guess = self.is_tentative and model._mean_curvature is None and not model._is_exact
+        return is_guess and (before == 0) & (reduction_ratio < 1 / 2)

@@ -188,3 +188,14 @@ def test_a_tightly_solved_step_is_the_damped_gauss_newton_step(named_optimizer, 
     updates, state, matrix, gradient = jax.device_get(step(params))
     assert state.info.cg_status == curvature.Status.CONVERGED
     assert_close(flat(updates), -np.linalg.solve(matrix + 0.1 * np.eye(len(matrix)), gradient))
+
+
+def test_a_first_step_that_leaves_its_model_is_refused_for_a_higher_damping():
+    # At 1.2 the slope of arctan is 1 / 2.44, and a nearly undamped step lands near −0.9.
+    optimizer = optimizers.martens_hessian_free(jnp.arctan, lambda z: z**2 / 2)
+    start, update = jnp.array(1.2), jax.jit(optimizer.update)
+    first, state = update(None, optimizer.init(start), start)
+    assert first == 0 and not state.info.accepted
+    np.testing.assert_allclose(state.damping, 2.44**-2, rtol=1e-5)
+    second, _ = update(None, state, start)
+    np.testing.assert_allclose(second, -np.arctan(1.2) * 2.44 / 2, rtol=1e-5)
