@@ -5,6 +5,7 @@ import time
 from typing import Any
 
 import jax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from benchmarks.contestants import CONTESTANTS
 from benchmarks.contestants.stepper import Stepper
@@ -33,6 +34,10 @@ class Runner:
         self.task = dataclasses.replace(self.task, axis_name=options.pop("axis_name", None))
         self.budget = (seconds or self.task.seconds) * self.contestant.time_factor
         self.source = self.task.source(seed)
+        if self.task.axis_name:
+            # Or pmap would copy all the data to each device at every step.
+            mesh = Mesh(jax.devices(), (self.task.axis_name,))
+            self.source = jax.device_put(self.source, NamedSharding(mesh, PartitionSpec()))
         self.stepper, compile_seconds = self._compile(options)
         self.carry = jax.block_until_ready(self.stepper.init(self.task.init(seed), self.source))
         self.seconds, self.steps = 0.0, 0

@@ -31,8 +31,8 @@ def hessian_free_balanced(task: Task) -> Stepper:
     return _stepper(task, None, optimizer)
 
 
-def martens(task: Task, batch_size: int | None = None) -> Stepper:
-    optimizer = optimizers.martens_hessian_free(task.forward_fn, task.loss_fn)
+def martens(task: Task, batch_size: int | None = None, damping: float | None = None) -> Stepper:
+    optimizer = optimizers.martens_hessian_free(task.forward_fn, task.loss_fn, init_damping=damping)
     return _stepper(task, batch_size, optimizer)
 
 
