@@ -73,7 +73,7 @@ class Fisher:
         self, forward_fn: Function, loss_fn: Function, params: PyTree, key: Array, **options: Any
     ) -> curvature.Operator:
         exact = curvature.fisher(forward_fn, self.likelihood, params, **options)
-        return _scaled(exact, _ratio(exact, self.likelihood, forward_fn, loss_fn, key, options))
+        return _scaled(exact, exact, self.likelihood, forward_fn, loss_fn, key, options)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,7 +94,7 @@ class SampledFisher:
             forward_fn, self.likelihood, params, key=key, num_samples=self.num_samples, **options
         )
         exact = curvature.fisher(forward_fn, self.likelihood, params, **options)
-        return _scaled(sampled, _ratio(exact, self.likelihood, forward_fn, loss_fn, key, options))
+        return _scaled(sampled, exact, self.likelihood, forward_fn, loss_fn, key, options)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,27 +110,24 @@ class EmpiricalFisher:
         return curvature.empirical_fisher(forward_fn, loss_fn, params, **options)
 
 
-def _scaled(operator: curvature.Operator, factor: Array) -> curvature.Operator:
-    # `factor * operator` would be a sum of one term, for which fewer solvers are chosen.
-    assert isinstance(operator, GaussNewtonOperator)
-    return operator._scaled(factor)
-
-
-def _ratio(
+def _scaled(
+    operator: curvature.Operator,
     fisher: curvature.Operator,
     likelihood: Likelihood,
     forward_fn: Function,
     loss_fn: Function,
     key: Array,
     options: dict[str, Any],
-) -> Array:
-    """Return c if the loss is c times the mean negative log-likelihood, and else about that."""
+) -> curvature.Operator:
+    """Multiply by c, if the loss is about c times the mean negative log-likelihood."""
     # The curvature in a log_std depends on the targets, and that in a mean does not.
     outputs = slice(1 if isinstance(likelihood, DiagonalGaussian) else None)
     try:
         loss = expansion_of(curvature.gauss_newton(forward_fn, loss_fn, fisher.like, **options))
     except Exception:
         # A Fisher matrix needs no targets, so a curvature_batch may lack what the loss reads.
-        return jnp.ones(())
+        return operator
     ratio = loss.size_of_hessian(key, outputs) / expansion_of(fisher).size_of_hessian(key, outputs)
-    return jnp.where(jnp.isfinite(ratio) & (ratio > 0), ratio, 1)
+    # `ratio * operator` would be a sum of one term, for which fewer solvers are chosen.
+    assert isinstance(operator, GaussNewtonOperator)
+    return operator._scaled(jnp.where(jnp.isfinite(ratio) & (ratio > 0), ratio, 1))

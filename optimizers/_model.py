@@ -8,7 +8,7 @@ from typing import Any, Self
 import jax.numpy as jnp
 from jax import Array
 
-from curvature import Operator
+from curvature import CGResult, Operator, StoppingRule, conjugate_gradient
 from curvature.extend import ExpandedPart, Outputs, PyTree, trees
 from curvature.preconditioners import Inverse
 
@@ -68,6 +68,11 @@ class LocalModel:
 
     def _damped(self, damping: Array) -> Self:
         return dataclasses.replace(self, operator=self.operator.damped(damping), damping=damping)
+
+    def _solve(self, stopping_rule: StoppingRule, **options: Any) -> CGResult:
+        """Run conjugate gradient towards the model's minimum."""
+        options |= {"preconditioner": self.inverse, "stopping_rule": stopping_rule}
+        return conjugate_gradient(self.operator, trees.scale(-1, self.gradient), **options)
 
     def _predicted_decrease(self, step: PyTree, curvature: Array, rate: Array | float = 1) -> Array:
         """Return q(0) − q(rate·step) without damping, given the step's damped curvature."""

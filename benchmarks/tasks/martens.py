@@ -42,7 +42,7 @@ def build(folder: Path) -> Task:
         return jax.lax.map(of_part, images.reshape(-1, 1000, 784)).mean()
 
     return Task(
-        seconds=1800,
+        seconds=1500,
         slice_seconds=100,
         init=init,
         forward_fn=forward_fn,

@@ -15,7 +15,7 @@ from curvature._core import sharding
 
 PyTree = Any
 
-_SMALL_LEAF = 2**15
+SMALL_LEAF = 2**15
 
 
 def size(tree: PyTree) -> int:
@@ -100,7 +100,7 @@ def dot(left: PyTree, right: PyTree) -> Array:
     groups: dict[Hashable, list[tuple[Array, Array]]] = {}
 
     def collect(x: Array, y: Array) -> None:
-        can_join = is_alone and x.shape == y.shape and x.size <= _SMALL_LEAF
+        can_join = is_alone and x.shape == y.shape and x.size <= SMALL_LEAF
         groups.setdefault((x.dtype, y.dtype) if can_join else len(groups), []).append((x, y))
 
     jax.tree.map(collect, widen(left), widen(right))

@@ -14,8 +14,6 @@ from jax import Array, lax
 from curvature.extend import PyTree, trees
 from optimizers._descent.layout import Layout, layout_of
 
-_SMALL_LEAF = 2**15
-
 
 class Stacks(NamedTuple):
     """The leaves of a tree that have entries, in groups.
@@ -33,7 +31,7 @@ class Stacks(NamedTuple):
             if leaf.size:
                 layout = layout_of(leaf.shape)
                 # Leaves on a mesh may be sharded in different ways.
-                joins = leaf.size <= _SMALL_LEAF and jax.typeof(leaf).sharding.mesh.empty
+                joins = leaf.size <= trees.SMALL_LEAF and jax.typeof(leaf).sharding.mesh.empty
                 key = (layout.rows, layout.columns, trees.widened_dtype(leaf)) if joins else index
                 groups.setdefault(key, {})[index] = layout
         return cls(list(groups.values()))

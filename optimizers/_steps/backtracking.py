@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from curvature import StoppingRule, conjugate_gradient
+from curvature import StoppingRule
 from curvature.extend import PyTree, is_flat, trees, validation
 from optimizers._model import LocalModel
 from optimizers._steps.last_iterate import downhill_proposal
@@ -31,14 +31,8 @@ class Backtracking:
         validation.check_fraction("warm_start", self.warm_start)
 
     def propose(self, model: LocalModel, memory: PyTree, stopping_rule: StoppingRule) -> Proposal:
-        descent = trees.scale(-1, model.gradient)
-        solve = conjugate_gradient(
-            model.operator,
-            descent,
-            x0=trees.scale(self.warm_start, memory),
-            preconditioner=model.inverse,
-            stopping_rule=stopping_rule,
-            keep_iterates=True,
+        solve = model._solve(
+            stopping_rule, x0=trees.scale(self.warm_start, memory), keep_iterates=True
         )
         step, _ = _walk_back(solve.iterates, model.value_at)
         return downhill_proposal(model, solve, step, solve.solution)

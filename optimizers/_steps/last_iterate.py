@@ -4,7 +4,7 @@ import dataclasses
 
 import jax.numpy as jnp
 
-from curvature import CGResult, StoppingRule, conjugate_gradient
+from curvature import CGResult, StoppingRule
 from curvature.extend import PyTree, trees
 from optimizers._model import LocalModel
 from optimizers._steps.protocol import Proposal
@@ -15,10 +15,7 @@ class LastIterate:
     """Stands in for a step rule that is switched off."""
 
     def propose(self, model: LocalModel, memory: PyTree, stopping_rule: StoppingRule) -> Proposal:
-        descent = trees.scale(-1, model.gradient)
-        solve = conjugate_gradient(
-            model.operator, descent, preconditioner=model.inverse, stopping_rule=stopping_rule
-        )
+        solve = model._solve(stopping_rule)
         return downhill_proposal(model, solve, solve.solution, memory)
 
 

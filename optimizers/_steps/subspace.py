@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from curvature import Status, StoppingRule, conjugate_gradient
+from curvature import Status, StoppingRule
 from curvature.extend import PyTree, further_directions, solve_gradient, trees, validation
 from optimizers._model import LocalModel
 from optimizers._steps.protocol import Proposal
@@ -47,15 +47,12 @@ class Subspace:
                 f"momentum needs a budget of one CG iteration, not {stopping_rule.max_iterations}. "
                 "Pass preconditioner=Kronecker(), or leave momentum out."
             )
-        descent = trees.scale(-1, model.gradient)
-        solve = conjugate_gradient(
-            model.operator, descent, preconditioner=model.inverse, stopping_rule=stopping_rule
-        )
+        solve = model._solve(stopping_rule)
         # Its length is arbitrary, and its square could leave the range of float32.
         direction = trees.scale(1 / trees.magnitude(solve.direction), solve.direction)
         vectors = [solve.solution, direction, memory]
         # Ax = b − r, so the iterate's row of the small matrix takes no pass.
-        image = trees.subtract(descent, solve.residual)
+        image = trees.scale(-1, trees.add(model.gradient, solve.residual))
         row = jnp.stack([trees.dot(image, vector) for vector in vectors])
         gram = model.operator.gram(vectors[1:])
         matrix = jnp.block([[row[None, :]], [row[1:, None], gram]])

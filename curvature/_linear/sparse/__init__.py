@@ -4,13 +4,3 @@ from curvature._linear.sparse.plan import Plan, Sparse, plan_for
 from curvature._linear.sparse.programs import with_leaves_fixed
 from curvature._linear.sparse.structure import Structure, find_structure
 from curvature._linear.sparse.terms import SHORT
-
-__all__ = [
-    "SHORT",
-    "Plan",
-    "Sparse",
-    "Structure",
-    "find_structure",
-    "plan_for",
-    "with_leaves_fixed",
-]
