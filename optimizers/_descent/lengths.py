@@ -16,7 +16,7 @@ MAX_CAUTION, _PROBES = 10.0, 64
 _GROWTH_POWER, _LEAST_SHARE, _REACH, _SLACK = 0.45, 0.4, 2.0, 1.5
 _CONSISTENT, _GAIN_RATE, _MAX_GAIN = 0.72, 0.45, 7.0
 _FREE_ROAMING, _CALM_POWER, _CALM_STEPS, _CALMEST = 0.77, 3.0, 150.0, 0.05
-_MAX_SPARSITY_FACTOR = 4.0
+_MAX_SPARSITY_FACTOR, _LONG_RUN = 4.0, 2000.0
 _SMALL_ENTRY, _MASK_OVER_TYPICAL = 1e-3, 1e4
 # The root mean square of normal numbers, over their `size_of`.
 _RMS_PER_SIZE = 2.5
@@ -116,7 +116,8 @@ def lengths(
     grown = jnp.minimum(jnp.maximum(growth**_GROWTH_POWER, _LEAST_SHARE * growth), extent)
     gain = gain * jnp.exp(_GAIN_RATE * (jnp.minimum(consistency, 1) - _CONSISTENT))
     gain = jnp.clip(gain, 1, _MAX_GAIN * extent / grown)
-    calm = jnp.clip((survey.roaming / _FREE_ROAMING) ** _CALM_POWER, _CALMEST, 1)
+    boldest = jnp.sqrt(jnp.maximum(age / _LONG_RUN, 1))
+    calm = jnp.clip((survey.roaming / _FREE_ROAMING) ** _CALM_POWER, _CALMEST, boldest)
     calm **= jnp.minimum(age / _CALM_STEPS, 1)
     sparse = jnp.minimum(survey.reached**-0.5, _MAX_SPARSITY_FACTOR)
     return grown * gain * calm * sparse / start.caution, gain

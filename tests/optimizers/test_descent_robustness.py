@@ -34,6 +34,21 @@ def test_the_logits_of_rare_events_end_at_their_frequency():
     assert 0.002 < np.median(found) < 0.0045
 
 
+def test_in_a_long_run_the_steps_of_a_layer_that_still_drifts_stop_falling():
+    optimizer, params = optimizers.kronecker_descent(), np.float32(normal(0, 16, 16))
+
+    def step(state, key):
+        gradient = 0.1 * params + jax.random.normal(key, params.shape)
+        updates, state = optimizer.update(gradient, state, params)
+        return state, jnp.linalg.norm(updates)
+
+    keys = jax.random.split(jax.random.key(0), 8000)
+    sizes = np.array(jax.lax.scan(step, optimizer.init(params), keys)[1])
+    early, middle, late = (sizes[at - 50 : at].mean() for at in (500, 2000, 8000))
+    # As 1/√t, four times the age halves a step.
+    np.testing.assert_allclose([middle / early, late / middle], [1 / 2, 1], rtol=0.1)
+
+
 def test_a_long_tailed_softmax_ends_as_near_the_truth_as_with_adam():
     truth = jax.nn.log_softmax(normal(0, 8, 100) - 1.5 * np.log(np.arange(1, 101)))
     start = np.float32(normal(1, 8, 8)), np.float32(normal(2, 8, 100) / 3)
