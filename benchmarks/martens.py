@@ -39,9 +39,9 @@ def main() -> None:
     rows = []
     for name, runner in runners.items():
         passes = runner.steps * chosen[name]["batch_size"] / task.num_examples
-        figures = *task.scores(runner.carry.params).values(), passes, runner.seconds
-        cells = (f"{each:.3g}" for each in (*figures, compilations[name]))
-        rows.append([name, settings.describe(chosen[name]), *cells])
+        figures = *task.scores(runner.carry.params).values(), passes
+        cells = *(f"{each:.3g}" for each in figures), round(runner.seconds)
+        rows.append([name, settings.describe(chosen[name]), *cells, f"{compilations[name]:.3g}"])
     header = ["Contestant", "Settings", "Error", "Test error", "Passes", "Seconds"]
     table = markdown_table([*header, "Compilation, s"], rows)
     page = f"# Martens's autoencoder\n\nOne seed, interleaved, on {machine()}.\n\n{table}\n"
