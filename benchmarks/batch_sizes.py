@@ -68,7 +68,9 @@ def plot(races: dict[str, dict[int, Race]]) -> None:
     figure = Figure(figsize=(4 * len(races), 3.4), layout="constrained")
     plots = figure.subplots(1, len(races), squeeze=False)[0]
     for axes, (task, by_size) in zip(plots, races.items(), strict=True):
-        sizes, target = sorted(by_size), max(map(_best_peer, by_size.values()))
+        # The best score that ours and some peer both reach at every size.
+        sizes, ours = sorted(by_size), (race[OURS]["curve"][-1] for race in by_size.values())
+        target = max(*map(_best_peer, by_size.values()), *map(first_score, ours))
         for name in (OURS, *PEERS):
             steps = [_until(by_size[size][name], target, "steps") for size in sizes]
             axes.loglog(sizes, steps, marker="o", label=name.removesuffix("_decay"))

@@ -179,4 +179,6 @@ def test_one_padded_graph_is_no_fault_but_cannot_be_split():
 @slow
 def test_targets_outside_the_batch_leave_the_reduction_undecided():
     report = check(loss_fn=lambda outputs, batch: mean_error(outputs, BATCH))
-    assert not report.findings and kinds(report.undecided) == ["wrong_reduction"]
+    # They stay in place when the examples move, so the loss does depend on the order.
+    assert kinds(report.findings) == ["coupled_examples"]
+    assert kinds(report.undecided) == ["wrong_reduction"]
